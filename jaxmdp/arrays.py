@@ -1,0 +1,127 @@
+"""Array operations that every layer shares."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+T = TypeVar("T")
+
+MAX_INT32 = 2**31 - 1
+_SUM_WIDTH = 8
+
+
+def float_type() -> np.dtype:
+    return jnp.result_type(float)
+
+
+def unit_roundoff(dtype: Any) -> float:
+    return float(jnp.finfo(dtype).eps) / 2
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def contract(subscripts: str, *operands: Array) -> Array:
+    """An einsum at full precision: by default a GPU rounds float32 products to 10 bits."""
+    return jnp.einsum(subscripts, *operands, precision=lax.Precision.HIGHEST)
+
+
+def take(table: Array, index: Any) -> Array:
+    """`table[index]` for indices that are known to be in range."""
+    return jnp.asarray(table).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def lookup(table: Array, *indices: Array) -> Array:
+    """Single entries of a table, through one flat index where that fits, which gathers faster."""
+    if table.size > MAX_INT32:
+        return take(table, indices)
+    flat = indices[0]
+    for index, length in zip(indices[1:], table.shape[1:]):
+        flat = flat * length + index
+    return take(table.ravel(), flat)
+
+
+def pick(table: Array, actions: Array) -> Array:
+    """Each state's entry of an `[S, A]` table at that state's action."""
+    return lookup(table, jnp.arange(len(table), dtype=jnp.int32), actions)
+
+
+def magnitude(x: Array) -> Array:
+    return jnp.abs(x).max()
+
+
+def maxima(*vectors: Array) -> tuple[Array, ...]:
+    """Each vector's largest entry. One reduction for all compiles and launches one kernel."""
+    lowest = (np.array(-np.inf, vectors[0].dtype),) * len(vectors)
+    return lax.reduce(vectors, lowest, lambda xs, ys: tuple(map(lax.max, xs, ys)), (0,))
+
+
+def split_last_axis(x: Array, pieces: int) -> Array:
+    """Reshapes `[..., n]` to `[..., pieces, ceil(n / pieces)]`, padding with zeros."""
+    padded = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % pieces)])
+    return padded.reshape(*x.shape[:-1], pieces, -1)
+
+
+def accurate_sum(x: Array) -> Array:
+    """Sums the last axis as a tree, so that no term meets more than `sum_depth` roundings."""
+    while x.shape[-1] > 2 * _SUM_WIDTH:
+        # The barrier keeps XLA from merging the levels back into one long sum.
+        x = lax.optimization_barrier(split_last_axis(x, _SUM_WIDTH).sum(-2))
+    return x.sum(-1)
+
+
+def kahan_add(total: Array, remainder: Array, term: Array) -> tuple[Array, Array]:
+    """Adds to a running total and keeps what rounding took: in float32, small late terms would vanish."""
+    term += remainder
+    new_total = total + term
+    return new_total, term - (new_total - total)
+
+
+def sum_depth(length: int) -> int:
+    if length <= 2 * _SUM_WIDTH:
+        return length - 1
+    return _SUM_WIDTH - 1 + sum_depth(-(-length // _SUM_WIDTH))
+
+
+@jax.custom_jvp
+def stand_in(x: Array, usable: Array, substitute: Any) -> Array:
+    """`x` where usable, else a harmless number.
+
+    Unlike `where` it lets derivatives through, so a failure's NaN still reaches the input at fault.
+    """
+    return jnp.where(usable, x, substitute)
+
+
+stand_in.defjvps(lambda tangent, result, *_: jnp.broadcast_to(tangent, result.shape), None, None)
+
+
+def when(condition: Array, update: Callable[[T], T], value: T) -> T:
+    """`update(value)` if the condition holds. Unlike `cond`, free under `vmap` if it holds nowhere."""
+    return lax.while_loop(lambda c: c[0], lambda c: (jnp.bool_(False), update(c[1])), (condition, value))[1]
+
+
+def partial_jvp(function: Callable[[T], Any], primal: T, tangent: T) -> Any:
+    """The tangent of `function(primal)` inside a `custom_jvp` rule with symbolic zeros.
+
+    Leaves that are not being differentiated stay constants, and cost nothing.
+    """
+    leaves, structure = jax.tree.flatten(primal)
+    moving = {
+        position: leaf
+        for position, leaf in enumerate(jax.tree.leaves(tangent))
+        if not isinstance(leaf, jax.custom_derivatives.SymbolicZero) and leaf.dtype != jax.dtypes.float0
+    }
+
+    def of_moving(values: dict[int, Array]) -> Any:
+        return function(jax.tree.unflatten(structure, [values.get(i, x) for i, x in enumerate(leaves)]))
+
+    return jax.jvp(of_moving, ({position: leaves[position] for position in moving},), (moving,))[1]

@@ -1,0 +1,1 @@
+"""Update rules, exploration, step sizes, and the loop that runs them over seeds."""

@@ -1,0 +1,138 @@
+"""How a learner chooses its actions.
+
+Each kind first turns a step's random word into a `mood`, outside the sequential loop, and then acts on a row of
+Q-values, which is `-inf` where an action is forbidden.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxmdp.arrays import take
+from jaxmdp.learning.schedules import as_schedule, value_at
+from jaxmdp.models.categorical import refuse_derivative
+from jaxmdp.models.checks import Fault
+from jaxmdp.models.mdp import MDP
+from jaxmdp.models.policies import as_policy
+from jaxmdp.sampling.draws import uniform
+from jaxmdp.sampling.world import Actor
+
+# Multiplying by 2**32 over the golden ratio spreads any interval of words evenly over all of them.
+_SPREAD = np.uint32(0x9E3779B9)
+
+
+def _draw_in_proportion(weights: Array, draw: Array) -> Array:
+    """An index with chance in proportion to its weight. A weight of 0 is never drawn."""
+    running = lax.cumsum(weights)
+    # The draw is at most 1 - 2**-24, so the product never rounds up to the total.
+    point = (draw * running[-1].astype(draw.dtype)).astype(weights.dtype)
+    return jnp.minimum((running <= point).sum(dtype=jnp.int32), len(weights) - 1)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class EpsilonGreedy:
+    epsilon: Any
+
+    def faults(self, first: Array, last: Array, dtype: Any) -> list[Fault]:
+        values = [value_at(self.epsilon, step, dtype) for step in (first, last)]
+        message = "exploration is a chance, from 0 to 1, but it is {0}."
+        return [Fault(~((value >= 0) & (value <= 1)), message, (value,)) for value in values]
+
+    def mood(self, bits: Array, step: Array, dtype: Any) -> Any:
+        epsilon = refuse_derivative(value_at(self.epsilon, step, dtype), "exploration")
+        # One float carries both draws: its sign says whether to explore, and its size which action.
+        draw = uniform(bits * _SPREAD, jnp.float32)
+        return jnp.where(uniform(bits, dtype) < epsilon, draw - 1, draw), epsilon
+
+    def act(self, mood: Any, state: Array, row: Array) -> Array:
+        explore = mood[0] < 0
+        bar = jnp.where(explore, jnp.finfo(row.dtype).min, row.max())
+        return _draw_in_proportion((row >= bar).astype(jnp.int32), jnp.where(explore, mood[0] + 1, mood[0]))
+
+    def probabilities(self, mood: Any, state: Array, row: Array) -> Array:
+        epsilon = mood[1]
+        allowed, best = (row > -jnp.inf).astype(row.dtype), (row == row.max()).astype(row.dtype)
+        return allowed * (epsilon / allowed.sum()) + best * ((1 - epsilon) / best.sum())
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Boltzmann:
+    temperature: Any
+
+    def faults(self, first: Array, last: Array, dtype: Any) -> list[Fault]:
+        values = [value_at(self.temperature, step, dtype) for step in (first, last)]
+        message = "The temperature must be finite and at least 0, but it is {0}."
+        return [Fault(~((value >= 0) & (value < jnp.inf)), message, (value,)) for value in values]
+
+    def mood(self, bits: Array, step: Array, dtype: Any) -> Any:
+        temperature = refuse_derivative(value_at(self.temperature, step, dtype), "exploration")
+        return uniform(bits, dtype), 1 / jnp.maximum(temperature, 1e-30)
+
+    def act(self, mood: Any, state: Array, row: Array) -> Array:
+        return _draw_in_proportion(self._weights(mood, row), mood[0])
+
+    def probabilities(self, mood: Any, state: Array, row: Array) -> Array:
+        weights = self._weights(mood, row)
+        return weights / weights.sum()
+
+    def _weights(self, mood: Any, row: Array) -> Array:
+        return jnp.exp((row - row.max()) * mood[1])
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Behaviour:
+    policy: Any
+    valid: Any = np.True_
+    actor: Actor | None = None
+
+    def faults(self, first: Array, last: Array, dtype: Any) -> list[Fault]:
+        return [Fault(~self.valid, "The behaviour policy is invalid.")]
+
+    def mood(self, bits: Array, step: Array, dtype: Any) -> Any:
+        return bits
+
+    def act(self, mood: Any, state: Array, row: Array) -> Array:
+        assert self.actor is not None
+        return self.actor.act(mood, state)
+
+    def probabilities(self, mood: Any, state: Array, row: Array) -> Array:
+        chosen = take(self.policy, state)
+        return chosen if chosen.ndim else (jnp.arange(len(row), dtype=jnp.int32) == chosen).astype(row.dtype)
+
+
+Exploration = EpsilonGreedy | Boltzmann | Behaviour
+
+
+def boltzmann(temperature: Any) -> Boltzmann:
+    """Exploration that takes each action with chance `softmax(Q / temperature)`.
+
+    The temperature is a number, or a schedule of the step count.
+    """
+    return Boltzmann(temperature)
+
+
+def behaviour(policy: Any) -> Behaviour:
+    """Exploration that follows a fixed policy, actions `[S]` or probabilities `[S, A]`, whatever is learnt."""
+    return Behaviour(policy)
+
+
+def as_exploration(exploration: Any, mdp: MDP) -> Exploration:
+    if isinstance(exploration, Behaviour):
+        return Behaviour(*as_policy(mdp, exploration.policy))
+    if isinstance(exploration, Boltzmann):
+        return Boltzmann(as_schedule(exploration.temperature, "temperature", mdp.dtype))
+    return EpsilonGreedy(as_schedule(exploration, "exploration", mdp.dtype))
+
+
+def prepared(exploration: Exploration) -> Exploration:
+    """Adds the tables that a fixed policy is drawn from."""
+    if isinstance(exploration, Behaviour):
+        return dataclasses.replace(exploration, actor=Actor.of(exploration.policy))
+    return exploration

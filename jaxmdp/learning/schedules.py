@@ -1,0 +1,50 @@
+"""Numbers that may change as a run goes on: step sizes, and the strength of exploration."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmdp.capture import Captured, capture, scalar
+from jaxmdp.inputs import as_number
+
+Schedule = Captured | Array | float
+
+
+def polynomial(power: Any) -> Callable[[Array], Array]:
+    """The step size `(1 + n)**-power` after n earlier visits. It converges for 0.5 < power <= 1.
+
+    >>> float(jaxmdp.polynomial(0.5)(3.0))
+    0.5
+    """
+    power = as_number(power, "power", lambda x: x >= 0, "at least 0")
+    return lambda visits: jnp.exp(-power * jnp.log(1 + visits))
+
+
+def rescaled_linear(discount: Any) -> Callable[[Array], Array]:
+    """The step size `1 / (1 + (1 - discount) n)` after n earlier visits.
+
+    >>> float(jaxmdp.rescaled_linear(0.5)(2.0))
+    0.5
+    """
+    rate = 1 - as_number(discount, "discount", lambda x: 0 <= x <= 1, "between 0 and 1")
+    return lambda visits: 1 / (1 + rate * visits)
+
+
+def as_schedule(value: Any, name: str, dtype: Any) -> Schedule:
+    """A number, or a function of a count. Its range is checked when the run is prepared."""
+    if not callable(value):
+        return as_number(value, name, lambda _: True, "a number")
+
+    def of_count(count: Array) -> Array:
+        result = jnp.asarray(value(count), dtype)
+        if result.shape != ():
+            raise ValueError(f"{name} must return one number, not shape {result.shape}. To sweep it, use jax.vmap.")
+        return result
+
+    return capture(of_count, name, scalar(dtype))
+
+
+def value_at(schedule: Schedule, count: Array, dtype: Any) -> Array:
+    return schedule(count.astype(dtype)) if isinstance(schedule, Captured) else jnp.asarray(schedule, dtype)

@@ -1,0 +1,124 @@
+"""One seed's learning step. The scan and the GPU kernel both run this function."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmdp.arrays import kahan_add, take
+from jaxmdp.learning.exploration import Exploration
+from jaxmdp.learning.rules import Rule, Transition
+from jaxmdp.learning.schedules import Schedule, value_at
+from jaxmdp.learning.unroll import unrolled
+from jaxmdp.sampling.draws import threefry
+from jaxmdp.sampling.world import World
+
+# The averaged iterate weighs a pair's n-th value like n**this, so that it forgets the start.
+_AVERAGE_POWER = 3
+
+
+class Agent(NamedTuple):
+    """What one seed carries from step to step. A table has a row for each state of each Q-table."""
+
+    q: Array  # -inf where forbidden
+    visits: Array
+    average: Array | None
+    state: Array
+    action: Array
+    episode_steps: Array
+    collected: Array
+    collected_remainder: Array
+
+
+class Noise(NamedTuple):
+    transition: Array
+    mood: Any
+    restart: Array
+    table: Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Learner:
+    """What all seeds share."""
+
+    world: World
+    discount: Array
+    rule: Rule
+    step_size: Schedule
+    exploration: Exploration
+    episode_limit: Array | None
+
+    def noise(self, key: tuple[Array, Array], step: Array) -> Noise:
+        """Step number `step` ends by choosing the action of the step after it."""
+        transition, action = threefry(key, step, jnp.int32(0))
+        restart, coin = threefry(key, step, jnp.int32(1))
+        mood = self.exploration.mood(action, step + 1, self.discount.dtype)
+        return Noise(transition, mood, restart, (coin >> 31).astype(jnp.int32))
+
+    def act(self, q: Array, state: Array, mood: Any) -> Array:
+        return unrolled(self.exploration.act)(mood, state, self._acting_row(q, state))
+
+    def step(self, agent: Agent, noise: Noise) -> Agent:
+        # Each table is read either on the way to its update or after it. Any other order makes XLA copy it.
+        q, state, action = agent.q, agent.state, agent.action
+        next_state, reward = self.world.step(noise.transition, state, action)
+        ended = self.world.is_terminal(next_state)
+
+        own = other = 0
+        if self.rule.num_tables == 2:
+            own, other = noise.table * (len(q) // 2), (1 - noise.table) * (len(q) // 2)
+        # A table of state values has one column for all actions.
+        place = own + state, action if q.shape[1] > 1 else jnp.int32(0)
+        acting_row = self._acting_row(q, next_state)
+        transition = Transition(
+            state=state,
+            action=action,
+            reward=reward,
+            next_state=next_state,
+            discount=jnp.where(ended, 0, self.discount),
+            q_value=take(q, place),
+            next_q_values=take(q, own + next_state),
+            next_probabilities=unrolled(self.exploration.probabilities)(noise.mood, next_state, acting_row),
+            next_action=self.act(q, next_state, noise.mood),
+            other_q_values=take(q, other + next_state),
+        )
+        visits = agent.visits.at[place].add(1, mode="promise_in_bounds", wrap_negative_indices=False)
+        count = take(visits, place)
+        q = _put(q, place, self.updated(transition, count))
+        average = agent.average
+        if average is not None:
+            average = _put(average, place, averaged(take(average, place), take(q, place), count))
+
+        episode_steps, restart = agent.episode_steps, ended
+        if self.episode_limit is not None:
+            restart |= episode_steps + 1 >= self.episode_limit
+            episode_steps = jnp.where(restart, 0, episode_steps + 1)
+        restarts = self.episode_limit is not None or self.world.terminal is not None
+        state = jnp.where(restart, self.world.start(noise.restart), next_state) if restarts else next_state
+        action = transition.next_action
+        if not self.rule.commits_to_next_action:
+            action = self.act(q, state, noise.mood)
+        elif restarts:
+            action = jnp.where(restart, self.act(q, state, noise.mood), action)
+        collected = kahan_add(agent.collected, agent.collected_remainder, reward)
+        return Agent(q, visits, average, state, action, episode_steps, *collected)
+
+    def updated(self, transition: Transition, count: Array) -> Array:
+        """The new Q-value on a pair's visit number `count`, from 1."""
+        rate = value_at(self.step_size, count - 1, self.discount.dtype)
+        return transition.q_value + rate * (unrolled(self.rule.target)(transition) - transition.q_value)
+
+    def _acting_row(self, q: Array, state: Array) -> Array:
+        row = take(q, state)
+        return row if self.rule.num_tables == 1 else (row + take(q, state + len(q) // 2)) * 0.5
+
+
+def averaged(average: Array, value: Array, count: Array) -> Array:
+    return average + (value - average) * ((_AVERAGE_POWER + 1) / (count.astype(value.dtype) + _AVERAGE_POWER))
+
+
+def _put(table: Array, place: tuple[Array, Array], value: Array) -> Array:
+    return table.at[place].set(value, mode="promise_in_bounds", wrap_negative_indices=False)

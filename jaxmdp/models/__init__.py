@@ -1,0 +1,1 @@
+"""The model interface, its three storage forms, and the checks on what users pass."""

@@ -1,0 +1,114 @@
+"""Drawing from rows of probabilities with one 32-bit word, to a resolution of 2**-32."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmdp.arrays import lookup
+
+# Building an alias table compares every two outcomes of a row; past this, a search wins the time back.
+_MAX_ALIAS_WORK = 2**24
+_MAX_ALIAS_WIDTH = 256
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def refuse_derivative(x: Array, subject: str) -> Array:
+    """Marks numbers that only decide what is drawn, whose derivative JAX would give as 0."""
+    return x
+
+
+@refuse_derivative.defjvp
+def _(subject: str, primals: Any, tangents: Any) -> Any:
+    raise TypeError(
+        f"Sampled results cannot be differentiated with respect to {subject}: the answer would be 0, "
+        "whatever the truth. Differentiate jaxmdp.evaluate, which is exact, or use jax.lax.stop_gradient."
+    )
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class AliasTable:
+    """One lookup a draw. A word's top bits pick a column, and the rest choose between it and its alias."""
+
+    entries: Array  # [..., 2**n]: the alias in the top n bits, the column's own share below
+
+    def draw(self, bits: Array, *row: Array) -> Array:
+        shift = 33 - self.entries.shape[-1].bit_length()
+        low = jnp.uint32(2**shift - 1)
+        column = (bits >> shift).astype(jnp.int32)
+        entry = lookup(self.entries, *row, column)
+        return jnp.where((bits & low) < (entry & low), column, (entry >> shift).astype(jnp.int32))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class CumulativeTable:
+    """A binary search a draw, and one pass to build."""
+
+    totals: Array  # [..., K] running sums of integer weights
+
+    def draw(self, bits: Array, *row: Array) -> Array:
+        width = self.totals.shape[-1]
+        outcome = jnp.zeros(jnp.shape(bits), jnp.int32)
+        target = lax.mulhi(bits, lookup(self.totals, *row, outcome + (width - 1)))
+        while width > 1:
+            half = width // 2
+            passed = lookup(self.totals, *row, outcome + (half - 1)) <= target
+            outcome, width = jnp.where(passed, outcome + half, outcome), width - half
+        return outcome
+
+
+Categorical = AliasTable | CumulativeTable
+
+
+def categorical(probabilities: Array) -> Categorical:
+    """Prepares normalised rows `[..., K]` for drawing. The method depends on their shape alone."""
+    width = probabilities.shape[-1]
+    if 1 < width <= _MAX_ALIAS_WIDTH and probabilities.size * width <= _MAX_ALIAS_WORK:
+        return _alias_table(probabilities)
+    return cumulative_table(probabilities)
+
+
+def cumulative_table(probabilities: Array) -> CumulativeTable:
+    # The margin keeps the rounded weights' sum below 2**32.
+    weights = _weights(probabilities, 2.0**32 - 2.0**20 - probabilities.shape[-1])
+    return CumulativeTable(jnp.cumsum(weights, -1, dtype=jnp.uint32))
+
+
+def _weights(probabilities: Array, total: float) -> Array:
+    scaled = refuse_derivative(probabilities, "a probability") * total
+    return jnp.round(jnp.minimum(scaled, 2.0**32 - 256)).astype(jnp.uint32)
+
+
+def _alias_table(probabilities: Array) -> AliasTable:
+    """Walker's table without a sequential loop, in exact integers.
+
+    Lay the light columns' deficits end to end, and the heavy columns' excesses beside them. A light column
+    borrows from the heavy one at which its deficit starts. A heavy column that lent too much that way
+    borrows the difference from the next heavy one.
+    """
+    num_outcomes = probabilities.shape[-1]
+    shift = 32 - (num_outcomes - 1).bit_length()
+    columns, capacity = jnp.arange(2 ** (32 - shift), dtype=jnp.uint32), jnp.uint32(2**shift)
+    padding = [(0, 0)] * (probabilities.ndim - 1) + [(0, len(columns) - num_outcomes)]
+    weights = jnp.pad(_weights(probabilities, 2.0**32), padding)
+
+    # The likeliest outcome absorbs the rounding, which brings the sum to 2**32 - 1.
+    likeliest = weights.argmax(-1, keepdims=True).astype(jnp.uint32)
+    weights += jnp.where(columns == likeliest, ~weights.sum(-1, jnp.uint32, keepdims=True), 0)
+
+    heavy = weights > capacity
+    deficit = jnp.where(heavy, 0, capacity - weights)
+    borrowed = jnp.cumsum(deficit, -1, dtype=jnp.uint32)
+    lent = jnp.cumsum(jnp.where(heavy, weights - capacity, 0), -1, dtype=jnp.uint32)
+
+    position = jnp.where(heavy, lent, borrowed - deficit)
+    alias = (lent[..., None, :] <= position[..., None]).sum(-1, jnp.uint32)
+    alias = jnp.where(alias < num_outcomes, alias, likeliest)
+    covering = jnp.where(borrowed[..., None, :] >= lent[..., None], borrowed[..., None, :], ~jnp.uint32(0))
+    share = jnp.where(heavy, capacity - (covering.min(-1) - lent), weights)
+    return AliasTable(jnp.where(share >= capacity, columns << shift, (alias << shift) | share))

@@ -1,0 +1,74 @@
+"""Checks that run compiled, and name the state, the action and the cause when they can raise."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxmdp.arrays import is_traced
+
+Names = tuple[str, ...] | None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Fault:
+    """Where something is wrong, as a mask of shape `[]`, `[S]` or `[S, A]`.
+
+    The message is a template: `{state}` and `{action}` name the first marked place, and `{0}`, `{1}`, ...
+    are the details there.
+    """
+
+    mask: Array
+    message: str = dataclasses.field(metadata={"static": True})
+    details: tuple[Array, ...] = ()
+
+
+def is_index(x: Array, size: int) -> Array:
+    in_range = (x >= 0) & (x < size)
+    return in_range & (x == jnp.floor(x)) if jnp.issubdtype(x.dtype, jnp.floating) else in_range
+
+
+def checked(prepare: Callable[..., tuple[Any, list[Fault]]]) -> Callable[..., tuple[Any, Array]]:
+    """Compiles a function that returns a result and its faults into one that returns `(result, valid)`.
+
+    The new function takes the state and action names first. It raises a ValueError if the faults are
+    concrete; traced ones can only be passed on in `valid`.
+    """
+
+    @jax.jit
+    @functools.wraps(prepare)
+    def run(*arguments: Any) -> tuple[Any, Array]:
+        result, faults = prepare(*arguments)
+        return result, ~jnp.array([fault.mask.any() for fault in faults], bool).any()
+
+    find_faults = jax.jit(lambda *arguments: lax.stop_gradient(prepare(*arguments)[1]))
+
+    def call(names: tuple[Names, Names], *arguments: Any) -> tuple[Any, Array]:
+        # Concrete arguments are checked at once, even inside the user's jit.
+        with contextlib.nullcontext() if is_traced(arguments) else jax.core.eval_context():
+            result, valid = run(*arguments)
+            if not is_traced(valid) and not valid:
+                raise ValueError(_describe(find_faults(*arguments), *names))
+        return result, valid
+
+    return call
+
+
+def _describe(faults: Sequence[Fault], state_names: Names, action_names: Names) -> str:
+    fault = next(fault for fault in faults if np.any(fault.mask))
+    mask = np.asarray(fault.mask)
+    place = np.unravel_index(mask.argmax(), mask.shape)
+    labels = {
+        axis: f"{axis} {index}" + (f" ({names[index]!r})" if names else "")
+        for axis, index, names in zip(("state", "action"), place, (state_names, action_names))
+    }
+    details = [np.asarray(detail)[place] for detail in fault.details]
+    others = f" The same fault is in {mask.sum() - 1:,} more places." if mask.sum() > 1 else ""
+    return fault.message.format(*map(str, details), **labels) + others

@@ -1,0 +1,128 @@
+"""Models that store every transition probability."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmdp.arrays import contract, split_last_axis, take
+from jaxmdp.inputs import as_floats
+from jaxmdp.models.assembly import Masks, assemble, build_model
+from jaxmdp.models.categorical import categorical
+from jaxmdp.models.checks import Fault, checked
+from jaxmdp.models.mdp import MDP
+from jaxmdp.models.options import arrange, as_rewards
+from jaxmdp.models.rows import RowSummary, average_rewards, finite_part, normalise
+from jaxmdp.models.storage import Storage, TableSampler
+
+_FLOAT32_BLOCK = 128
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class DenseStorage(Storage):
+    """Long float32 rows are cut into blocks and summed in two levels, which keeps the error bound tight."""
+
+    form = "dense"
+
+    blocks: Array  # [blocks, S, A, width]
+    rewards: Array  # as passed
+
+    @classmethod
+    def of(cls, transitions: Array, rewards: Array) -> "DenseStorage":
+        num_blocks = -(-len(transitions) // _FLOAT32_BLOCK) if transitions.dtype == jnp.float32 else 1
+        return cls(jnp.moveaxis(split_last_axis(transitions, num_blocks), 2, 0), rewards)
+
+    @property
+    def num_outcomes(self) -> int:
+        return self.blocks.shape[-3]
+
+    @property
+    def pays_by_outcome(self) -> bool:
+        return self.rewards.ndim == 3
+
+    @property
+    def roundings(self) -> int:
+        return self.blocks.shape[-1] + len(self.blocks) - 1
+
+    def expect(self, values: Array) -> Array:
+        if len(self.blocks) == 1:
+            return contract("sat,t->sa", self.blocks[0], values)
+        partial_sums = contract("bsat,bt->bsa", self.blocks, split_last_axis(values, len(self.blocks)))
+        return lax.optimization_barrier(partial_sums).sum(0)
+
+    def restrict(self, actions: Array) -> "DenseStorage":
+        num_blocks, num_states, num_actions, width = self.blocks.shape
+        rows = jnp.arange(num_blocks * num_states).reshape(num_blocks, -1, 1) * num_actions + actions[:, None]
+        return DenseStorage(take(self.blocks.reshape(-1, width), rows), self.rewards)
+
+    def matrix(self) -> Array:
+        return jnp.moveaxis(self.blocks, 0, 2).reshape(*self.blocks.shape[1:3], -1)[..., : self.num_outcomes]
+
+    def dense_rewards(self) -> Array:
+        return self.rewards
+
+    def sampler(self) -> TableSampler:
+        return TableSampler(categorical(self.matrix()), None, finite_part(self.rewards))
+
+    def rebuild(self, **arguments: Any) -> MDP:
+        return dense(**{"transitions": self.matrix(), "rewards": self.rewards} | arguments)
+
+
+def dense(
+    transitions: Any,
+    rewards: Any,
+    discount: Any,
+    *,
+    layout: str = "state,action,next",
+    allowed: Any = None,
+    terminal: Any = None,
+    initial: Any = None,
+    state_names: Iterable[Any] | None = None,
+    action_names: Iterable[Any] | None = None,
+) -> MDP:
+    """A model from a full table of transition probabilities.
+
+    Args:
+        transitions: Probabilities, `[S, A, S]` in the default layout.
+        rewards: `[S, A]`, or the shape of `transitions` for a reward for each outcome. They are maximised.
+            A reward of `-inf` forbids the action.
+        discount: From 0 to 1.
+        layout: The axes of every three-axis argument: "state,action,next", "action,state,next"
+            (pymdptoolbox) or "state,next,action" (MATLAB).
+        allowed: Bool `[S, A]`. The rows of other pairs are ignored.
+        terminal: Bool `[S]`, or a list of states. They are worth 0 and end an episode; their rows are ignored.
+        initial: A state or a distribution `[S]`. By default uniform over the states that are not terminal.
+        state_names, action_names: Used in errors, and accepted in place of indices.
+
+    Raises:
+        ValueError: If concrete arguments describe no model. It names the state, the action and the cause.
+
+    >>> jaxmdp.dense([[[1, 0], [0, 1]], [[0.5, 0.5], [0, 1]]], [[1, 0], [0, 2]], 0.9)
+    MDP(dense, 2 states, 2 actions, discount 0.9, float32)
+    """
+    given = as_floats(transitions, "transitions")
+    table = arrange(given, "transitions", layout)
+    if table.shape[0] != table.shape[2]:
+        raise ValueError(
+            f"transitions has shape {given.shape}, which in the layout {layout!r} means {table.shape[0]} "
+            f"states but {table.shape[2]} next states. Pass the layout that it has."
+        )
+    tables = table, as_rewards(rewards, given, "transitions", layout)
+    options = discount, allowed, terminal, initial, state_names, action_names
+    return build_model(_read_rows, tables, table.shape[:2], *options)
+
+
+@checked
+def _read_rows(tables: tuple[Array, Array], masks: Masks) -> tuple[dict[str, Any], list[Fault]]:
+    transitions, mass = normalise(tables[0])
+    summary = RowSummary(mass, *average_rewards(transitions, tables[1]), strays=None)
+    return assemble(DenseStorage.of(transitions, tables[1]), summary, masks)
+
+
+@jax.jit
+def densify(mdp: MDP) -> MDP:
+    return mdp.with_storage(DenseStorage.of(mdp.storage.matrix(), mdp.storage.dense_rewards()))

@@ -1,0 +1,275 @@
+"""Models that compute their transitions from a step function, and store none."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxmdp.arrays import float_type, on_cpu, partial_jvp, take
+from jaxmdp.capture import Captured, capture, scalar
+from jaxmdp.inputs import as_array, as_count, as_floats, as_indices
+from jaxmdp.memory import require_memory
+from jaxmdp.models.assembly import Masks, assemble, build_model
+from jaxmdp.models.categorical import Categorical, categorical, cumulative_table
+from jaxmdp.models.checks import Fault, checked
+from jaxmdp.models.mdp import MDP
+from jaxmdp.models.rows import RowSummary, average_rewards, find_strays, normalise, safe_indices
+from jaxmdp.models.sparse import SparseStorage
+from jaxmdp.models.storage import Sampler, Storage
+
+# Outcomes computed at once: a CPU wants them in its cache, and a GPU wants few launches.
+_CPU_CHUNK, _GPU_CHUNK = 2**18, 2**26
+# Up to this many outcomes, reading a table beats calling `step` again.
+_MAX_TABLE = 2**22
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Dynamics:
+    """The user's functions and what they read."""
+
+    params: Any
+    step: Captured
+    probabilities: Captured | Array
+    num_states: int = dataclasses.field(metadata={"static": True})
+    num_actions: int = dataclasses.field(metadata={"static": True})
+    num_events: int = dataclasses.field(metadata={"static": True})
+
+    def outcomes(self, state: Array, action: Array) -> tuple[Array, Array]:
+        events = jnp.arange(self.num_events, dtype=jnp.int32)
+        return jax.vmap(self.step, (None, None, None, 0))(self.params, state, action, events)
+
+    def chances(self, state: Array, action: Array) -> Array:
+        """The events' probabilities, not yet normalised."""
+        if isinstance(self.probabilities, Captured):
+            return self.probabilities(self.params, state, action)
+        return self.probabilities
+
+    def map_pairs(self, function: Callable[[Array, Array], Any], actions: Array | None = None) -> Any:
+        """`function(state, action)` stacked as `[S, A]`, or as `[S, 1]` for one action in each state."""
+        choices = jnp.arange(self.num_actions, dtype=jnp.int32)
+
+        # Checkpointed, so that a derivative stores no chunk's outcomes either.
+        @jax.checkpoint
+        @jax.vmap
+        def rows(state: Array) -> Any:
+            row = choices if actions is None else take(actions, state)[None]
+            return jax.vmap(function, (None, 0))(state, row)
+
+        work = self.num_states * (self.num_actions if actions is None else 1) * self.num_events
+        num_chunks = min(-(-work // (_CPU_CHUNK if on_cpu() else _GPU_CHUNK)), self.num_states)
+        states = jnp.arange(self.num_states, dtype=jnp.int32)
+        if num_chunks == 1:
+            return rows(states)
+        chunks = jnp.pad(states, (0, -self.num_states % num_chunks), "edge").reshape(num_chunks, -1)
+        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: self.num_states], lax.map(rows, chunks))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class EventStorage(Storage):
+    form = "events"
+
+    dynamics: Dynamics
+    live: Array  # [S, A]
+    actions: Array | None = None  # set by `restrict`
+
+    @property
+    def num_outcomes(self) -> int:
+        return self.dynamics.num_events
+
+    @property
+    def pays_by_outcome(self) -> bool:
+        return True
+
+    def _map_live_rows(self, function: Callable[[Array, Array, Array], Any]) -> Any:
+        """`function(successors, probabilities, rewards)` for each row.
+
+        The user's functions may give NaN for a pair that does not count, which no mask afterwards would
+        keep out of a derivative. Such a pair borrows the numbers of one that counts.
+        """
+        dynamics = self.dynamics
+        spare_state = self.live.any(1).argmax().astype(jnp.int32)
+        spare = spare_state, take(self.live, spare_state).argmax().astype(jnp.int32)
+
+        def row(state: Array, action: Array) -> Any:
+            live = take(self.live, (state, action))
+            pair = jnp.where(live, state, spare[0]), jnp.where(live, action, spare[1])
+            successors = safe_indices(dynamics.outcomes(state, action)[0], dynamics.num_states)
+            return function(successors, normalise(dynamics.chances(*pair))[0], dynamics.outcomes(*pair)[1])
+
+        return dynamics.map_pairs(row, self.actions)
+
+    def expect(self, values: Array) -> Array:
+        return self._map_live_rows(lambda successors, chances, _: (chances * take(values, successors)).sum())
+
+    def expected_rewards(self) -> Array:
+        return self._map_live_rows(lambda _, chances, rewards: average_rewards(chances, rewards)[0])
+
+    def restrict(self, actions: Array) -> "EventStorage":
+        return dataclasses.replace(self, actions=actions)
+
+    def tabulate(self) -> SparseStorage:
+        return SparseStorage.of(*self._map_live_rows(lambda *row: row))
+
+    def matrix(self) -> Array:
+        return self.tabulate().matrix()
+
+    def dense_rewards(self) -> Array:
+        return jnp.where(self.live[..., None], self.tabulate().dense_rewards(), -jnp.inf)
+
+    @property
+    def _is_small(self) -> bool:
+        return self.live.size * self.num_outcomes <= _MAX_TABLE
+
+    def for_planning(self) -> Storage:
+        return self.tabulate().for_planning() if self._is_small else self
+
+    def sampler(self) -> Sampler:
+        if not isinstance(self.dynamics.probabilities, Captured):
+            return EventSampler(self.dynamics, categorical(normalise(self.dynamics.probabilities)[0]))
+        return self.tabulate().sampler() if self._is_small else EventSampler(self.dynamics, None)
+
+    def rebuild(self, **arguments: Any) -> MDP:
+        if "params" in arguments and "step" not in arguments:
+            arguments["params"] = _conform(arguments["params"], self.dynamics.params)
+        names = "step", "probabilities", "params", "num_states", "num_actions"
+        return from_events(**{name: getattr(self.dynamics, name) for name in names} | arguments)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class EventSampler:
+    dynamics: Dynamics
+    events: Categorical | None  # None where each pair has its own probabilities
+
+    def draw(self, bits: Array, state: Array, action: Array) -> tuple[Array, Array]:
+        dynamics = self.dynamics
+        events = self.events or cumulative_table(normalise(dynamics.chances(state, action))[0])
+        next_state, reward = dynamics.step(dynamics.params, state, action, events.draw(bits))
+        return safe_indices(next_state, dynamics.num_states), reward
+
+
+def from_events(
+    step: Callable[[Any, Array, Array, Array], tuple[Any, Any]],
+    probabilities: Any,
+    params: Any = None,
+    *,
+    num_states: int,
+    num_actions: int,
+    discount: Any,
+    allowed: Any = None,
+    terminal: Any = None,
+    initial: Any = None,
+    state_names: Iterable[Any] | None = None,
+    action_names: Iterable[Any] | None = None,
+) -> MDP:
+    """A model from a random event and its effect. It stores nothing larger than `[S, A]`.
+
+    Args:
+        step: `step(params, state, action, event) -> (next_state, reward)`, on scalar indices, in JAX.
+        probabilities: `[E]`, or a function `(params, state, action) -> [E]`.
+        params: Any pytree of numbers.
+
+    Both functions are traced now, and the floats and arrays that they capture become leaves of the model.
+    The other arguments are those of `dense`.
+
+    >>> def step(prize, state, action, event):
+    ...     return (state + action + event) % 5, prize * (state == 0)
+    >>> jaxmdp.from_events(step, [0.5, 0.5], 2.0, num_states=5, num_actions=2, discount=0.9)
+    MDP(events, 5 states, 2 actions, discount 0.9, float32)
+    """
+    shape = as_count(num_states, "num_states"), as_count(num_actions, "num_actions")
+    require_memory(
+        4 * shape[0] * shape[1] * float_type().itemsize,
+        f"A model of {shape[0]:,} states and {shape[1]:,} actions",
+        "Use fewer states or actions.",
+    )
+    params = jax.tree.map(_as_parameter, params)
+    index = scalar(jnp.int32)
+    if callable(probabilities):
+        given = probabilities
+        probabilities = capture(lambda *xs: _as_chances(given(*xs)), "probabilities", params, index, index)
+        num_events = jax.eval_shape(probabilities, params, index, index).size
+    else:
+        probabilities = _as_chances(probabilities)
+        num_events = probabilities.size
+    traced_step = capture(lambda *xs: as_transition(step(*xs)), "step", params, index, index, index)
+    dynamics = Dynamics(params, traced_step, probabilities, *shape, num_events)
+    return build_model(_read_rows, dynamics, shape, discount, allowed, terminal, initial, state_names, action_names)
+
+
+def _as_parameter(leaf: Any) -> Any:
+    array = as_array(leaf, "params")
+    if jnp.issubdtype(array.dtype, jnp.floating):
+        array = as_floats(array, "params")
+    # A copy, because the user may go on to change a numpy array.
+    return np.array(array) if isinstance(array, np.ndarray) else array
+
+
+def _conform(params: Any, traced_with: Any) -> Any:
+    """New parameters for functions that were traced with others, which fixed their shapes and types."""
+
+    def conform(old: Any, new: Any) -> Any:
+        new = as_floats(new, "params") if jnp.issubdtype(old.dtype, jnp.floating) else as_array(new, "params")
+        if new.shape != old.shape or new.dtype.kind != old.dtype.kind:
+            raise ValueError(
+                f"params had {old.dtype}{list(old.shape)} where it now has {new.dtype}{list(new.shape)}. "
+                "Build a new model with from_events."
+            )
+        return new
+
+    return jax.tree.map(conform, traced_with, params)
+
+
+def _as_chances(probabilities: Any) -> Any:
+    chances = as_floats(probabilities, "probabilities")
+    if chances.ndim != 1 or chances.size == 0:
+        raise ValueError(f"probabilities must have shape [E], one for each event, not {chances.shape}.")
+    return chances.copy()
+
+
+def as_transition(result: Any) -> tuple[Array, Array]:
+    """Checks what a user's `step` returned."""
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise ValueError("step must return a pair, (next_state, reward).")
+    next_state, reward = map(jnp.asarray, result)
+    if next_state.shape != () or reward.shape != ():
+        raise ValueError(f"step must return two scalars, not shapes {next_state.shape} and {reward.shape}.")
+    return as_indices(next_state, "step's next state"), reward.astype(float)
+
+
+@checked
+def _read_rows(dynamics: Dynamics, masks: Masks) -> tuple[dict[str, Any], list[Fault]]:
+    frozen = lax.stop_gradient(dynamics)
+
+    def summarise(state: Array, action: Array) -> RowSummary:
+        successors, rewards = frozen.outcomes(state, action)
+        chances, mass = normalise(frozen.chances(state, action))
+        strays = find_strays(successors, chances, dynamics.num_states)
+        return RowSummary(mass, *average_rewards(chances, rewards), strays)
+
+    summary = frozen.map_pairs(summarise)
+    allowed, terminal = masks.resolve(summary.rewards)
+    storage = EventStorage(dynamics, allowed & ~terminal[:, None])
+    rewards = _differentiable_rewards(summary.rewards, storage)
+    return assemble(storage, summary._replace(rewards=rewards), masks)
+
+
+@jax.custom_jvp
+def _differentiable_rewards(rewards: Array, storage: EventStorage) -> Array:
+    """Only a derivative pays for a second pass, which leaves out the pairs that the first found forbidden."""
+    return rewards
+
+
+def _rewards_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    rewards, storage = primals
+    tangent = partial_jvp(EventStorage.expected_rewards, storage, tangents[1])
+    return _differentiable_rewards(rewards, storage), tangent
+
+
+_differentiable_rewards.defjvp(_rewards_jvp, symbolic_zeros=True)

@@ -1,0 +1,50 @@
+"""Checking a policy against a model."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmdp.arrays import pick
+from jaxmdp.inputs import as_array, as_floats, as_indices, require_shape
+from jaxmdp.models.checks import Fault, checked, is_index
+from jaxmdp.models.mdp import MDP
+from jaxmdp.models.options import resolve_names
+from jaxmdp.models.rows import normalise, safe_indices
+
+
+def as_policy(mdp: MDP, policy: Any, argument: str = "policy") -> tuple[Array, Array]:
+    """Actions `[S]` or normalised probabilities `[S, A]` that are safe to use, and whether they were valid."""
+    policy = as_array(resolve_names(policy, mdp.action_names, argument), argument)
+    shapes = {"[S] for actions": (mdp.num_states,), "[S, A] for probabilities": mdp.allowed.shape}
+    require_shape(policy, argument, shapes)
+    if policy.ndim == 1:
+        return _check_actions(mdp.names, as_indices(policy, argument), mdp.allowed, mdp.terminal)
+    return _check_probabilities(mdp.names, as_floats(policy, argument), mdp.allowed, mdp.terminal)
+
+
+@checked
+def _check_actions(given: Array, allowed: Array, terminal: Array) -> tuple[Array, list[Fault]]:
+    num_actions = allowed.shape[1]
+    actions = safe_indices(given, num_actions)
+    exists = is_index(given, num_actions)
+    usable = exists & pick(allowed, actions)
+    chosen = actions[:, None] == jnp.arange(num_actions)
+    out_of_range = f"The policy takes action {{0}} in {{state}}, but the actions are 0 to {num_actions - 1}."
+    faults = [
+        Fault(~terminal & ~exists, out_of_range, (given,)),
+        Fault((~terminal & ~usable)[:, None] & chosen, "The policy takes {action} in {state}, where it is forbidden."),
+    ]
+    return jnp.where(usable, actions, allowed.argmax(1).astype(jnp.int32)), faults
+
+
+@checked
+def _check_probabilities(given: Array, allowed: Array, terminal: Array) -> tuple[Array, list[Fault]]:
+    policy, mass = normalise(jnp.where(allowed, given, 0))
+    forbidden = "The policy gives probability {0} to {action} in {state}, where it is forbidden."
+    faults = [
+        Fault(~terminal[:, None] & ~allowed & (given != 0), forbidden, (given,)),
+        *mass.faults(~terminal, "The policy's probabilities in {state}"),
+    ]
+    uniform = allowed / allowed.sum(1, keepdims=True).astype(policy.dtype)
+    return jnp.where((terminal & ~mass.proper)[:, None], uniform, policy), faults

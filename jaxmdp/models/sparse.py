@@ -1,0 +1,152 @@
+"""Models that store a few successors for each state and action."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmdp.arrays import take
+from jaxmdp.inputs import as_floats, as_indices, require_shape
+from jaxmdp.models.assembly import Masks, assemble, build_model
+from jaxmdp.models.categorical import categorical
+from jaxmdp.models.checks import Fault, checked
+from jaxmdp.models.dense import DenseStorage
+from jaxmdp.models.mdp import MDP
+from jaxmdp.models.options import arrange, as_rewards
+from jaxmdp.models.rows import RowSummary, average_rewards, find_strays, finite_part, normalise, safe_indices
+from jaxmdp.models.storage import Storage, TableSampler
+
+_UNROLL = 16
+# Up to this many states and outcomes a matrix product beats gathering, and compiles faster.
+_TINY = 24
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SparseStorage(Storage):
+    """The outcome axis comes first, so that a backup reads each table in order."""
+
+    form = "sparse"
+
+    successors: Array  # [K, S, A]
+    probabilities: Array  # [K, S, A]
+    rewards: Array  # as passed
+
+    @classmethod
+    def of(cls, successors: Array, probabilities: Array, rewards: Array) -> "SparseStorage":
+        """From tables `[S, A, K]`."""
+        in_range = safe_indices(successors, len(successors))
+        return cls(jnp.moveaxis(in_range, 2, 0), jnp.moveaxis(probabilities, 2, 0), rewards)
+
+    @property
+    def num_outcomes(self) -> int:
+        return self.successors.shape[-3]
+
+    @property
+    def pays_by_outcome(self) -> bool:
+        return self.rewards.ndim == 3
+
+    @property
+    def roundings(self) -> int:
+        return min(self.num_outcomes, _UNROLL + self.num_outcomes // _UNROLL)
+
+    def expect(self, values: Array) -> Array:
+        # Written out, the few terms fuse into one pass; a reduction would store them all first.
+        def total(first: Any, count: int) -> Array:
+            successors = lax.dynamic_slice_in_dim(self.successors, first, count)
+            probabilities = lax.dynamic_slice_in_dim(self.probabilities, first, count)
+            terms = [probabilities[k] * take(values, successors[k]) for k in range(count)]
+            return sum(terms[1:], terms[0])
+
+        groups, last = divmod(self.num_outcomes - 1, _UNROLL)
+        tail = total(groups * _UNROLL, last + 1)
+        if groups == 0:
+            return tail
+        return lax.scan(lambda s, k: (s + total(k, _UNROLL), None), tail, _UNROLL * jnp.arange(groups))[0]
+
+    def restrict(self, actions: Array) -> "SparseStorage":
+        def chosen(table: Array) -> Array:
+            return jnp.take_along_axis(table, actions[None, :, None], 2, mode="promise_in_bounds")
+
+        return SparseStorage(chosen(self.successors), chosen(self.probabilities), self.rewards)
+
+    def matrix(self) -> Array:
+        return self._by_successor(self.probabilities)
+
+    def dense_rewards(self) -> Array:
+        if not self.pays_by_outcome:
+            return self.rewards
+        paid = self._by_successor(self.probabilities * jnp.moveaxis(finite_part(self.rewards), 2, 0))
+        chance = self.matrix()
+        expected, _ = average_rewards(jnp.moveaxis(self.probabilities, 0, 2), self.rewards)
+        marker = jnp.where(jnp.isfinite(expected), 0, lax.stop_gradient(expected))
+        return paid / jnp.where(chance > 0, chance, 1) + marker[..., None]
+
+    def _by_successor(self, amounts: Array) -> Array:
+        _, num_states, num_actions = amounts.shape
+        if self._is_tiny:
+            return jnp.where(self.successors[..., None] == jnp.arange(num_states), amounts[..., None], 0).sum(0)
+        states, actions = jnp.ogrid[:num_states, :num_actions]
+        table = jnp.zeros((num_states, num_actions, num_states), amounts.dtype)
+        return table.at[states, actions, self.successors].add(amounts, mode="promise_in_bounds")
+
+    def for_planning(self) -> Storage:
+        return DenseStorage.of(self.matrix(), self.rewards) if self._is_tiny else self
+
+    @property
+    def _is_tiny(self) -> bool:
+        return max(self.successors.shape[:2]) <= _TINY
+
+    def sampler(self) -> TableSampler:
+        outcomes = categorical(jnp.moveaxis(self.probabilities, 0, 2))
+        return TableSampler(outcomes, jnp.moveaxis(self.successors, 0, 2), finite_part(self.rewards))
+
+    def rebuild(self, **arguments: Any) -> MDP:
+        tables = {name: jnp.moveaxis(getattr(self, name), 0, 2) for name in ("successors", "probabilities")}
+        return sparse(**tables | {"rewards": self.rewards} | arguments)
+
+
+def sparse(
+    successors: Any,
+    probabilities: Any,
+    rewards: Any,
+    discount: Any,
+    *,
+    layout: str = "state,action,next",
+    allowed: Any = None,
+    terminal: Any = None,
+    initial: Any = None,
+    state_names: Iterable[Any] | None = None,
+    action_names: Iterable[Any] | None = None,
+) -> MDP:
+    """A model from K possible outcomes of each state and action.
+
+    Args:
+        successors: Next states, `[S, A, K]` in the default layout. A row may repeat one.
+        probabilities: Of the same shape. Pad short rows with probability 0 and any successor.
+        rewards: `[S, A]`, or the shape of `successors` for a reward for each outcome.
+
+    The other arguments are those of `dense`.
+
+    >>> jaxmdp.sparse([[[1]], [[2]], [[0]]], [[[1]], [[1]], [[1]]], [[0], [0], [1]], 0.9, terminal=[0])
+    MDP(sparse, 3 states, 1 actions, discount 0.9, 1 terminal, float32)
+    """
+    given = as_indices(successors, "successors")
+    table = arrange(given, "successors", layout)
+    probabilities = as_floats(probabilities, "probabilities")
+    require_shape(probabilities, "probabilities", {"that of successors": given.shape})
+    tables = table, arrange(probabilities, "probabilities", layout), as_rewards(rewards, given, "successors", layout)
+    options = discount, allowed, terminal, initial, state_names, action_names
+    return build_model(_read_rows, tables, table.shape[:2], *options)
+
+
+@checked
+def _read_rows(tables: tuple[Array, Array, Array], masks: Masks) -> tuple[dict[str, Any], list[Fault]]:
+    successors, given, rewards = tables
+    probabilities, mass = normalise(given)
+    strays = find_strays(successors, probabilities, len(successors))
+    summary = RowSummary(mass, *average_rewards(probabilities, rewards), strays)
+    return assemble(SparseStorage.of(successors, probabilities, rewards), summary, masks)

@@ -1,0 +1,80 @@
+"""The interface that a storage form gives every algorithm."""
+
+import abc
+import dataclasses
+from typing import Any, ClassVar, Protocol
+
+import jax
+from jax import Array
+
+from jaxmdp.arrays import lookup
+from jaxmdp.models.categorical import Categorical
+
+
+class Sampler(Protocol):
+    def draw(self, bits: Array, state: Array, action: Array) -> tuple[Array, Array]:
+        """One transition, `(next_state, reward)`, from a uniform 32-bit word."""
+
+
+class Storage(abc.ABC):
+    """The outcomes of each state and action. A pytree.
+
+    Rows of terminal states and forbidden actions hold arbitrary finite numbers; `MDP` masks them.
+    """
+
+    form: ClassVar[str]
+
+    @property
+    @abc.abstractmethod
+    def num_outcomes(self) -> int:
+        """The length of a row."""
+
+    @property
+    @abc.abstractmethod
+    def pays_by_outcome(self) -> bool:
+        """Whether each outcome has its own reward."""
+
+    @property
+    def roundings(self) -> int:
+        """The most roundings that one term of `expect` goes through."""
+        return self.num_outcomes
+
+    @abc.abstractmethod
+    def expect(self, values: Array) -> Array:
+        """The expected next value, `[S, A]`. Linear in `values`."""
+
+    @abc.abstractmethod
+    def restrict(self, actions: Array) -> "Storage":
+        """The transitions with one action left in each state."""
+
+    @abc.abstractmethod
+    def matrix(self) -> Array:
+        """The transitions as `[S, A, S]`. Its positive entries are the possible successors."""
+
+    @abc.abstractmethod
+    def dense_rewards(self) -> Array:
+        """The rewards as `[S, A]`, or by successor as `[S, A, S]`."""
+
+    @abc.abstractmethod
+    def sampler(self) -> Sampler: ...
+
+    @abc.abstractmethod
+    def rebuild(self, **arguments: Any) -> Any:
+        """A new model from this form's constructor. Tables that are not passed are kept."""
+
+    def for_planning(self) -> "Storage":
+        """The same transitions in the form that is fastest for many calls of `expect`."""
+        return self
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class TableSampler:
+    outcomes: Categorical
+    successors: Array | None  # None where the outcome is the successor
+    rewards: Array  # [S, A] or [S, A, K]
+
+    def draw(self, bits: Array, state: Array, action: Array) -> tuple[Array, Array]:
+        place = (state, action, self.outcomes.draw(bits, state, action))
+        next_state = place[2] if self.successors is None else lookup(self.successors, *place)
+        return next_state, lookup(self.rewards, *place[: self.rewards.ndim])

@@ -1,0 +1,1 @@
+"""Backups, the stopping rule, the methods built on them, and their derivatives."""

@@ -1,0 +1,55 @@
+"""The Bellman backup."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmdp.arrays import stand_in
+from jaxmdp.inputs import as_floats, require_shape
+from jaxmdp.models.checks import Fault, checked
+from jaxmdp.models.mdp import MDP, require_model
+
+
+def bellman(mdp: MDP, values: Any) -> Array:
+    """One backup: `Q(s, a) = r(s, a) + discount * E[values(next)]`, as `[S, A]`.
+
+    Forbidden actions get `-inf`. Terminal states count as 0, whatever `values` holds there.
+
+    >>> jaxmdp.bellman(jaxmdp.problems.transport_robot(), [0, 0, 0, 0, 0, 10])[4].tolist()
+    [0.0, 9.5, 0.0, 0.0]
+    """
+    require_model(mdp)
+    return _bellman(mdp, *as_values(mdp, values, "values"))
+
+
+@jax.jit
+def _bellman(mdp: MDP, values: Array, valid: Array) -> Array:
+    return backup(mdp, reward_table(mdp), values) * jnp.where(mdp.valid & valid, 1, jnp.nan)
+
+
+def reward_table(mdp: MDP) -> Array:
+    return mask_forbidden(mdp, mdp.rewards)
+
+
+def mask_forbidden(mdp: MDP, table: Array) -> Array:
+    return jnp.where(mdp.allowed, table, -jnp.inf)
+
+
+def backup(mdp: MDP, table: Array, values: Array) -> Array:
+    return table + mdp.discount * mdp.expect(values)
+
+
+def as_values(mdp: MDP, values: Any, argument: str) -> tuple[Array, Array]:
+    """Finite values `[S]` that are 0 in terminal states, and whether they were valid."""
+    values = as_floats(values, argument)
+    require_shape(values, argument, {"[S]": (mdp.num_states,), "[]": ()})
+    return _check_values(mdp.names, values, mdp.terminal, mdp.discount)
+
+
+@checked
+def _check_values(given: Array, terminal: Array, like: Array) -> tuple[Array, list[Fault]]:
+    values = jnp.where(terminal, 0, given.astype(like.dtype))
+    finite = jnp.isfinite(values)
+    return stand_in(values, finite, 0), [Fault(~finite, "The value given for {state} is {0}.", (values,))]

@@ -1,0 +1,34 @@
+"""A tighter error bound for models whose episodes end well within the discount's horizon."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmdp.arrays import magnitude
+from jaxmdp.models.mdp import MDP
+from jaxmdp.planning.choice import Choice, average
+from jaxmdp.planning.linear import Goal, System, solve_system
+from jaxmdp.planning.stopping import Frame, Point, final_rounding
+
+
+def lifetime_bound(mdp: MDP, choice: Choice, frame: Frame, point: Point) -> Array:
+    """An error adds up over the steps that are left, which may be far fewer than 1 / (1 - discount).
+
+    Let `w` be the policy's discounted lifetime and `e` the error of one step. The policy is worth at least
+    `v - e w`. No policy is worth more than `v + e w`, plus whatever a backup of that still gains.
+    """
+    policy = choice.act(mdp, point.q)
+    alive = (~mdp.terminal).astype(mdp.dtype)
+    goal = Goal(1 / 32, jnp.minimum(1 / mdp.complement, 1e6).astype(jnp.int32))
+    lifetime = jnp.abs(solve_system(System.of(mdp, policy), alive, goal, None).solution) * alive
+
+    longest = magnitude(lifetime)
+    slip = mdp.backup_error(longest, longest)
+    change = mdp.discount * mdp.expect(lifetime) - lifetime[:, None] + slip
+    margin = jnp.where(mdp.terminal, 1, -average(mdp, policy, change)).min()
+
+    rounding = frame.error + point.rounding
+    scale = 1.1 * (point.spread + rounding) / margin
+    gains = choice.values(mdp, point.q - point.values[:, None] + scale * change) + rounding
+    left_over = jnp.where(mdp.terminal, 0, gains).max()
+    bound = 1.0001 * (scale * longest + left_over / mdp.complement) + final_rounding(mdp, frame, point)
+    return jnp.where(margin > 0, bound, jnp.inf)

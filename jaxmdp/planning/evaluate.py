@@ -1,0 +1,50 @@
+"""The exact value of a given policy."""
+
+from typing import Any
+
+from jaxmdp.models.mdp import MDP, require_model
+from jaxmdp.models.policies import as_policy
+from jaxmdp.planning.fixed_point import find_fixed_point
+from jaxmdp.planning.policy_step import PolicyStep
+from jaxmdp.planning.solution import Solution
+
+
+def evaluate(
+    mdp: MDP,
+    policy: Any,
+    *,
+    evaluation: str | None = None,
+    initial_values: Any = None,
+    temperature: Any = None,
+    tol: Any = None,
+    max_iterations: Any = None,
+    strict: bool = True,
+) -> Solution:
+    """The values and Q-values of a policy: the solution of `V = r + discount * P V`.
+
+    Args:
+        policy: Actions `[S]`, as indices or names, or probabilities `[S, A]`.
+        evaluation: "direct" factorises an `[S, S]` matrix, "iterative" sweeps, and "krylov" runs BiCGStab.
+            None chooses. `iterations` counts factorisations, sweeps and Krylov restarts.
+        temperature: Adds this multiple of the policy's entropy to each step's reward.
+
+    The other arguments are those of `solve`.
+
+    >>> always_order_two = [2] * 16
+    >>> round(float(jaxmdp.evaluate(jaxmdp.problems.retail_store(), always_order_two).values[0]), 2)
+    3.34
+    """
+    require_model(mdp)
+    method = PolicyStep(evaluation)
+    policy, valid = as_policy(mdp, policy)
+    return find_fixed_point(
+        mdp,
+        method,
+        policy=policy,
+        valid=valid,
+        initial_values=initial_values,
+        temperature=temperature,
+        tol=tol,
+        max_iterations=max_iterations,
+        strict=strict,
+    )

@@ -1,0 +1,167 @@
+"""The linear system behind policy evaluation and every derivative.
+
+`v = b + discount * P v` is badly conditioned in one direction only, the constant one. So without terminal
+states the solvers work on `z = b + discount * (P z - z[-1])`, whose speed and accuracy depend on how well the
+chain mixes and not on the discount. Then `v = z + discount * z[-1] / (1 - discount)`.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmdp.arrays import magnitude, when
+from jaxmdp.memory import require_memory
+from jaxmdp.models.mdp import MDP, Chain
+
+EVALUATIONS = ("direct", "iterative", "krylov")
+
+# Factorising beats any iteration up to the first size. Up to the second, it is the remedy for slow mixing.
+_ALWAYS_DIRECT, _SOMETIMES_DIRECT = 64, 3000
+_TINY = 24
+_KRYLOV_STEPS = 100
+
+
+def floats_freely(mdp: MDP) -> Array | bool:
+    """Whether adding a constant to the values adds a constant to their backup. A terminal state pins them."""
+    return ~mdp.terminal.any() if mdp.episodic else True
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class System:
+    """`z = b + apply(z)`, or its transpose."""
+
+    chain: Chain
+    discount: Array
+    deflated: Array | bool
+    transposed: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    @classmethod
+    def of(cls, mdp: MDP, policy: Array) -> "System":
+        return cls(mdp.follow(policy), mdp.discount, floats_freely(mdp))
+
+    @property
+    def transpose(self) -> "System":
+        return dataclasses.replace(self, transposed=not self.transposed)
+
+    def drift(self, z: Array) -> Array:
+        """What `apply` leaves out of each step. Over 1 - discount, it turns a solution into values."""
+        return jnp.where(self.deflated, self.discount * z[-1], 0)
+
+    def apply(self, z: Array) -> Array:
+        if self.transposed:
+            return jax.linear_transpose(self.transpose.apply, z)(z)[0]
+        return self.discount * self.chain.expect(z) - self.drift(z)
+
+    def size(self, z: Array) -> Array:
+        """The norm that a step of the chain cannot increase."""
+        return jnp.abs(z).sum() if self.transposed else magnitude(z)
+
+    def matrix(self) -> Array:
+        """The matrix of `z - apply(z)`."""
+        transitions = self.chain.matrix()
+        last_column = self.deflated & (jnp.arange(len(transitions)) == len(transitions) - 1)
+        matrix = jnp.eye(len(transitions), dtype=transitions.dtype) - self.discount * (transitions - last_column)
+        return matrix.T if self.transposed else matrix
+
+
+class Goal(NamedTuple):
+    """When an iterative solve may stop."""
+
+    residual: Array | float
+    max_sweeps: Array | int
+    # From this many sweeps on, the looser residual will do.
+    patience: Array | int = 0
+    loose_residual: Array | float = 0.0
+
+
+class Attempt(NamedTuple):
+    solution: Array
+    residual: Array
+    sweeps: Array
+
+
+def solve_system(system: System, b: Array, goal: Goal, evaluation: str | None) -> Attempt:
+    """Approximate: the caller measures the true residual, and solves again for what is left."""
+    start = Attempt(jnp.zeros_like(b), b, jnp.int32(0))
+    if evaluation == "direct" or (evaluation is None and len(b) <= _ALWAYS_DIRECT):
+        return _factorise(system, start)
+    if evaluation == "krylov":
+        return _krylov(system, start, goal)
+    if evaluation == "iterative" or len(b) > _SOMETIMES_DIRECT:
+        return _sweep(system, start, goal)
+    # Sweeping for as long as a factorisation would take, and then factorising, is never far from the best.
+    allowance = 8 + len(b) ** 2 // (100 * system.chain.width)
+    tried = _sweep(system, start, goal._replace(max_sweeps=jnp.minimum(goal.max_sweeps, allowance)))
+    slow = (tried.sweeps == allowance) & (system.size(tried.residual) > system.size(b) / 1000)
+    return when(slow & ~_met(system, tried, goal), lambda attempt: _factorise(system, attempt), tried)
+
+
+def _met(system: System, attempt: Attempt, goal: Goal) -> Array:
+    loose = jnp.where(attempt.sweeps >= goal.patience, goal.loose_residual, 0)
+    # Written so that NaN stops the loop.
+    return ~(system.size(attempt.residual) > jnp.maximum(goal.residual, loose))
+
+
+def _repeat(step: Callable[[Attempt], Attempt], system: System, attempt: Attempt, goal: Goal) -> Attempt:
+    return lax.while_loop(lambda a: ~_met(system, a, goal) & (a.sweeps < goal.max_sweeps), step, attempt)
+
+
+def _factorise(system: System, attempt: Attempt) -> Attempt:
+    b = attempt.residual
+    require_memory(
+        (2 + system.chain.num_actions) * len(b) ** 2 * b.dtype.itemsize,
+        f"Direct evaluation of {len(b):,} states",
+        'Use evaluation="iterative" or "krylov", or leave the choice to the solver.',
+    )
+    solve = _eliminate if len(b) <= _TINY else jnp.linalg.solve
+    return Attempt(attempt.solution + solve(system.matrix(), b), jnp.zeros_like(b), attempt.sweeps + 1)
+
+
+def _eliminate(matrix: Array, b: Array) -> Array:
+    """Gauss-Jordan elimination with pivoting, which on tiny systems compiles faster than LAPACK loads."""
+    index = jnp.arange(len(b), dtype=jnp.int32)[:, None]
+    line = functools.partial(lax.dynamic_index_in_dim, allow_negative_indices=False)
+
+    def clear_column(k: Array, rows: Array) -> Array:
+        best = lax.argmax(jnp.where(index >= k, jnp.abs(line(rows, k, 1)), -1)[:, 0], 0, jnp.int32)
+        pivot = line(rows, best, 0)
+        pivot /= line(pivot, k, 1)
+        rows = jnp.where(index == best, line(rows, k, 0), rows)
+        return jnp.where(index == k, pivot, rows - line(rows, k, 1) * pivot)
+
+    return lax.fori_loop(0, len(b), clear_column, jnp.concatenate([matrix, b[:, None]], 1))[:, -1]
+
+
+def _sweep(system: System, attempt: Attempt, goal: Goal) -> Attempt:
+    """Sums `b + apply(b) + ...`. The terms shrink with their own rounding, so this never stalls."""
+
+    def sweep(attempt: Attempt) -> Attempt:
+        return Attempt(attempt.solution + attempt.residual, system.apply(attempt.residual), attempt.sweeps + 1)
+
+    return _repeat(sweep, system, attempt, goal)
+
+
+def _krylov(system: System, attempt: Attempt, goal: Goal) -> Attempt:
+    """Restarted BiCGStab. It breaks down on cycles, so sweeps replace any round that does not help."""
+
+    def restart(attempt: Attempt) -> Attempt:
+        b, size = attempt.residual, system.size(attempt.residual)
+        reduction = jnp.maximum(goal.residual / size, 10 * jnp.finfo(b.dtype).eps) / 2
+        steps = jnp.minimum(goal.max_sweeps - attempt.sweeps, _KRYLOV_STEPS)
+        unit, _ = jax.scipy.sparse.linalg.bicgstab(
+            lambda z: z - system.apply(z), b / size, tol=reduction, maxiter=steps
+        )
+        left = b - size * (unit - system.apply(unit))
+        helped = system.size(left) < size / 2
+        better = Attempt(attempt.solution + size * unit, left, attempt.sweeps + 1)
+        attempt = jax.tree.map(lambda new, old: jnp.where(helped, new, old), better, attempt)
+        limit = jnp.minimum(goal.max_sweeps, attempt.sweeps + jnp.where(helped, 0, 10 * _KRYLOV_STEPS))
+        return _sweep(system, attempt, goal._replace(max_sweeps=limit))
+
+    return _repeat(restart, system, attempt, goal)

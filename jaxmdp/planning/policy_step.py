@@ -1,0 +1,51 @@
+"""The step that solves for the current policy's values, fully or in part. It is Newton's method."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmdp.inputs import require_choice
+from jaxmdp.models.mdp import MDP
+from jaxmdp.planning.choice import Choice
+from jaxmdp.planning.iteration import Progress, Step
+from jaxmdp.planning.linear import EVALUATIONS, Goal, System, solve_system
+from jaxmdp.planning.stopping import Frame, default_max_iterations
+
+# A partial evaluation ends once its residual has fallen this far, or after this many backups' worth of sweeps.
+_PARTIAL_REDUCTION = 20
+_PARTIAL_BACKUPS = 20
+
+
+@dataclasses.dataclass(frozen=True)
+class PolicyStep:
+    evaluation: str | None = None
+    partial: bool = False
+
+    first_iteration = 0
+
+    def __post_init__(self) -> None:
+        require_choice(self.evaluation, "evaluation", (*EVALUATIONS, None))
+
+    def step(self, mdp: MDP, choice: Choice, frame: Frame, progress: Progress, target: Array, limit: Array) -> Step:
+        point = progress.point
+        system = System.of(mdp, choice.act(mdp, point.q))
+        # With a fixed policy the sweeps are the whole method, so they are what counts as iterations.
+        counts_sweeps = choice.policy is not None
+        goal = Goal(target / 2, limit - progress.iterations if counts_sweeps else default_max_iterations(mdp))
+        if self.partial:
+            # A policy that may soon change deserves a backup's worth of sweeps, and then only a rough answer.
+            patience = 2 + mdp.num_actions // system.chain.num_actions
+            goal = Goal(goal.residual, _PARTIAL_BACKUPS * patience, patience, point.spread / _PARTIAL_REDUCTION)
+        attempt = solve_system(system, point.residual, goal, self.evaluation)
+        correction = attempt.solution + attempt.residual
+
+        history = progress.history
+        if len(history):
+            level = (frame.gain + point.middle + system.drift(correction)) / mdp.complement
+            history = history.at[progress.iterations].set(frame.base + point.values + correction + level, mode="drop")
+        return Step(correction, jnp.maximum(attempt.sweeps, 1) if counts_sweeps else 1, history)
+
+    def history(self, mdp: MDP, start: Array, recorded: Array, iterations: Array, values: Array) -> Array:
+        # The last improvement left the policy as it was.
+        return recorded.at[iterations].set(values, mode="drop")

@@ -1,0 +1,50 @@
+"""The solver that most users call."""
+
+from typing import Any
+
+from jaxmdp.models.mdp import MDP, require_model
+from jaxmdp.planning.fixed_point import find_fixed_point
+from jaxmdp.planning.policy_step import PolicyStep
+from jaxmdp.planning.solution import Solution
+
+
+def solve(
+    mdp: MDP,
+    *,
+    initial_values: Any = None,
+    temperature: Any = None,
+    tol: Any = None,
+    max_iterations: Any = None,
+    strict: bool = True,
+) -> Solution:
+    """The optimal values and policy, within `error_bound`, by the fastest method for this model.
+
+    That is policy iteration for a small model, and modified policy iteration for a large one.
+
+    Args:
+        initial_values: `[S]`. A nearby model's values save iterations.
+        temperature: Solves the entropy-regularised problem, `V = t * logsumexp(Q / t)`. The policy is then
+            `softmax(Q / t)`.
+        tol: The largest acceptable `error_bound`, in the units of the values. By default, as tight as the
+            float type can certify.
+        max_iterations: By default, twice what value iteration needs at its worst.
+        strict: If False, a solve that misses `tol` returns its last iterate and that iterate's bound.
+
+    Raises:
+        SolveError: If the solve fails. Under `jit` or `vmap` it cannot raise: that element's values and
+            derivatives are NaN, its actions are -1, and `status` says why.
+
+    >>> solution = jaxmdp.solve(jaxmdp.problems.retail_store())
+    >>> solution.policy[:6].tolist(), round(float(solution.values[15]), 2)
+    ([10, 9, 8, 7, 0, 0], 62.1)
+    """
+    require_model(mdp)
+    return find_fixed_point(
+        mdp,
+        PolicyStep(partial=True),
+        initial_values=initial_values,
+        temperature=temperature,
+        tol=tol,
+        max_iterations=max_iterations,
+        strict=strict,
+    )

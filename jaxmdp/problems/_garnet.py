@@ -1,0 +1,57 @@
+"""Random sparse models."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+import jaxmdp
+from jaxmdp.memory import require_memory
+
+
+def garnet(
+    key: Array,
+    *,
+    num_states: int = 100,
+    num_actions: int = 4,
+    num_successors: int = 5,
+    reward_scale: Any = 1.0,
+    discount: Any = 0.95,
+) -> "jaxmdp.MDP":
+    """A random model in which each state and action has `num_successors` distinct successors.
+
+    The successors are a uniform subset of the states, their probabilities are uniform on the simplex, and
+    the rewards `[S, A]` are uniform between 0 and `reward_scale`.
+
+    >>> jaxmdp.problems.garnet(jax.random.key(0), num_states=50)
+    MDP(sparse, 50 states, 4 actions, discount 0.95, float32)
+    """
+    if not (1 <= num_successors <= num_states and num_actions >= 1):
+        raise ValueError(
+            "A garnet needs num_actions >= 1 and 1 <= num_successors <= num_states, not "
+            f"{num_actions} actions, {num_successors} successors and {num_states} states."
+        )
+    shape = int(num_states), int(num_actions), int(num_successors)
+    require_memory(8 * 4 * math.prod(shape), f"A garnet of shape {shape}", "Use a smaller one.")
+    successors, probabilities, rewards = _draw(key, shape)
+    return jaxmdp.sparse(successors, probabilities, reward_scale * rewards, discount)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _draw(key: Array, shape: tuple[int, int, int]) -> tuple[Array, Array, Array]:
+    num_states, _, count = shape
+    successor_key, probability_key, reward_key = jax.random.split(key, 3)
+
+    # Floyd's algorithm: draw from a range that grows by one, and take its new top in place of a repeat.
+    def add_successor(k: Array, chosen: Array) -> Array:
+        top = jnp.int32(num_states - count + k)
+        draw = jax.random.randint(jax.random.fold_in(successor_key, k), shape[:2], 0, top + 1, jnp.int32)
+        return chosen.at[k].set(jnp.where((chosen == draw).any(0), top, draw))
+
+    successors = jax.lax.fori_loop(0, count, add_successor, jnp.full((count, *shape[:2]), -1, jnp.int32))
+    weights = -jnp.log(jax.random.uniform(probability_key, shape, minval=1e-30))
+    probabilities = weights / weights.sum(-1, keepdims=True)
+    return jnp.moveaxis(successors, 0, 2), probabilities, jax.random.uniform(reward_key, shape[:2])

@@ -1,0 +1,1 @@
+"""Random draws, trajectories and Monte-Carlo evaluation."""

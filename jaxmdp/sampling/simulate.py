@@ -1,0 +1,78 @@
+"""Trajectories under a policy."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmdp.inputs import as_count
+from jaxmdp.memory import require_memory
+from jaxmdp.models.mdp import MDP, require_model
+from jaxmdp.models.policies import as_policy
+from jaxmdp.sampling.draws import as_key_data, stream, threefry
+from jaxmdp.sampling.world import Actor, World, starting_at
+
+
+class Trajectory(NamedTuple):
+    """Each field is `[*keys.shape, num_steps]`.
+
+    Step t takes `actions[t]` in `states[t]`, earns `rewards[t]` and reaches `next_states[t]`. `done[t]` says
+    that this is terminal: from then on the state stays, and the rewards are 0. If a traced model or policy is
+    invalid, the rewards are NaN and the indices -1.
+    """
+
+    states: Array
+    actions: Array
+    rewards: Array
+    done: Array
+    next_states: Array
+
+
+def simulate(keys: Any, mdp: MDP, policy: Any, num_steps: int, *, start: Any = None) -> Trajectory:
+    """One trajectory for each key. A longer one from the same key begins with the shorter.
+
+    Args:
+        keys: One random key, or an array of them.
+        policy: Actions `[S]` or probabilities `[S, A]`.
+        start: A state or a distribution. By default `mdp.initial`.
+
+    >>> robot = jaxmdp.problems.transport_robot()
+    >>> jaxmdp.simulate(jax.random.key(0), robot, [2, 0, 0, 1, 1, 3], 5, start="1U").rewards.tolist()
+    [0.0, 0.0, 0.0, 10.0, 0.0]
+    """
+    require_model(mdp)
+    key_data, num_steps = as_key_data(keys, "keys"), as_count(num_steps, "num_steps", 0)
+    count = math.prod(key_data.shape[:-1])
+    require_memory(
+        count * num_steps * (34 + 2 * mdp.dtype.itemsize),
+        f"Keeping {count:,} trajectories of {num_steps:,} steps",
+        "jaxmdp.monte_carlo averages returns without keeping them.",
+    )
+    return _simulate(key_data, starting_at(mdp, start), *as_policy(mdp, policy), num_steps)
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def _simulate(key_data: Array, mdp: MDP, policy: Array, valid: Array, num_steps: int) -> Trajectory:
+    world, actor = World.of(mdp), Actor.of(policy)
+    valid &= mdp.valid
+
+    def step(state: Array, bits: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array, Array]]:
+        action = actor.act(bits[1], state)
+        next_state, reward = world.step(bits[0], state, action)
+        return next_state, (action, reward, next_state)
+
+    @functools.partial(jnp.vectorize, signature="(k)->(n),(n),(n),(n),(n)")
+    def walk(key_data: Array) -> tuple[Array, ...]:
+        key = stream(key_data)
+        first = world.start(threefry(key, jnp.int32(0), jnp.int32(1))[0])
+        noise = threefry(key, jnp.arange(num_steps, dtype=jnp.int32), jnp.int32(0))
+        _, (actions, rewards, next_states) = lax.scan(step, first, noise)
+        states = jnp.concatenate([first[None], next_states])[:-1]
+        done = jnp.broadcast_to(world.is_terminal(next_states), num_steps)
+        states, actions, next_states = (jnp.where(valid, x, -1) for x in (states, actions, next_states))
+        return states, actions, rewards * jnp.where(valid, 1, jnp.nan), done, next_states
+
+    return Trajectory(*walk(key_data))
