@@ -35,6 +35,10 @@ class Captured:
         results = jax.core.eval_jaxpr(self.code.jaxpr, (), *self.constants, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(self.code.outputs, results)
 
+    @property
+    def output_bytes(self) -> int:
+        return sum(atom.aval.size * atom.aval.dtype.itemsize for atom in self.code.jaxpr.outvars)
+
     def reads(self, position: int) -> bool:
         """Whether the code touches the leaf of its arguments at this position."""
         jaxpr = self.code.jaxpr
@@ -98,7 +102,11 @@ def _fingerprint(item: Any) -> Hashable:
             _fingerprint(getattr(item, "consts", ())),
             tuple(map(name, [*jaxpr.constvars, *jaxpr.invars])),
             tuple(
-                (e.primitive, tuple(map(name, [*e.invars, *e.outvars])), _fingerprint(sorted(e.params.items())))
+                (
+                    e.primitive,
+                    tuple(map(name, [*e.invars, *e.outvars])),
+                    _fingerprint(sorted(e.params.items())),
+                )
                 for e in jaxpr.eqns
             ),
             tuple(map(name, jaxpr.outvars)),

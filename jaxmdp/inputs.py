@@ -60,7 +60,9 @@ def as_number(value: Any, name: str, accept: Callable[[Any], Any], expected: str
     if not isinstance(value, numbers.Real):
         value = as_array(value, name)
         if value.shape != ():
-            raise ValueError(f"{name} must be one number, not shape {value.shape}. To sweep it, use jax.vmap.")
+            raise ValueError(
+                f"{name} must be one number, not shape {value.shape}. To sweep it, use jax.vmap."
+            )
         if is_traced(value):
             return value.astype(float)
     if not accept(float(value)):

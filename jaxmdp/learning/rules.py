@@ -1,15 +1,16 @@
 """Update rules. Each maps one transition to the target that Q(state, action) moves towards."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxmdp.capture import Captured, capture, scalar
+from jaxmdp.models.mdp import MDP, require_model
 
 
 class Transition(NamedTuple):
@@ -58,6 +59,7 @@ def expected_sarsa_target(t: Transition) -> Array:
 @dataclasses.dataclass(frozen=True)
 class Rule:
     target: Captured
+    learns_state_values: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @classmethod
     def of(cls, function: Callable[[Transition], Any], width: int, dtype: Any) -> "Rule":
@@ -66,15 +68,35 @@ class Rule:
 
         def target(transition: Transition) -> Array:
             result = jnp.asarray(function(transition), dtype)
-            chex.assert_rank(result, 0, custom_message="A rule must return one number.", exception_type=ValueError)
+            if result.shape != ():
+                raise ValueError(f"A rule must return one number, not shape {result.shape}.")
             return result
 
         return cls(capture(target, "The update rule", Transition(*example)))
 
     @property
     def commits_to_next_action(self) -> bool:
-        return self.target.reads(Transition._fields.index("next_action"))
+        return self._reads("next_action")
+
+    @property
+    def is_on_policy(self) -> bool:
+        return self._reads("next_action") or self._reads("next_probabilities")
 
     @property
     def num_tables(self) -> int:
-        return 2 if self.target.reads(Transition._fields.index("other_q_values")) else 1
+        return 2 if self._reads("other_q_values") else 1
+
+    def _reads(self, field: str) -> bool:
+        return self.target.reads(Transition._fields.index(field))
+
+
+_traced_once = functools.cache(Rule.of)
+
+
+def built_in(
+    function: Callable[[Transition], Any], mdp: MDP, by_state: bool = False, best_only: bool = False
+) -> Rule:
+    """One of the rules above. With either flag it sees rows of one entry: a state's value, or its best Q-value."""
+    require_model(mdp)
+    rule = _traced_once(function, 1 if by_state or best_only else mdp.num_actions, mdp.dtype)
+    return Rule(rule.target, by_state)

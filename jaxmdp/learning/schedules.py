@@ -1,15 +1,38 @@
 """Numbers that may change as a run goes on: step sizes, and the strength of exploration."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxmdp.capture import Captured, capture, scalar
 from jaxmdp.inputs import as_number
 
-Schedule = Captured | Array | float
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Formula:
+    """One of our own schedules. It reads no globals, and so needs no tracing."""
+
+    function: Callable[[Any, Any], Array] = dataclasses.field(metadata={"static": True})
+    parameter: Any
+
+    def __call__(self, count: Any) -> Array:
+        return self.function(self.parameter, count)
+
+
+Schedule = Formula | Captured | Array | float
+
+
+def power_decay(power: Any, count: Any) -> Array:
+    return jnp.exp(-power * jnp.log(1 + count))
+
+
+def linear_decay(rate: Any, count: Any) -> Array:
+    return 1 / (1 + rate * count)
 
 
 def polynomial(power: Any) -> Callable[[Array], Array]:
@@ -19,7 +42,7 @@ def polynomial(power: Any) -> Callable[[Array], Array]:
     0.5
     """
     power = as_number(power, "power", lambda x: x >= 0, "at least 0")
-    return lambda visits: jnp.exp(-power * jnp.log(1 + visits))
+    return Formula(power_decay, power)
 
 
 def rescaled_linear(discount: Any) -> Callable[[Array], Array]:
@@ -29,22 +52,26 @@ def rescaled_linear(discount: Any) -> Callable[[Array], Array]:
     0.5
     """
     rate = 1 - as_number(discount, "discount", lambda x: 0 <= x <= 1, "between 0 and 1")
-    return lambda visits: 1 / (1 + rate * visits)
+    return Formula(linear_decay, rate)
 
 
 def as_schedule(value: Any, name: str, dtype: Any) -> Schedule:
     """A number, or a function of a count. Its range is checked when the run is prepared."""
+    if isinstance(value, Formula):
+        return value
     if not callable(value):
         return as_number(value, name, lambda _: True, "a number")
 
     def of_count(count: Array) -> Array:
         result = jnp.asarray(value(count), dtype)
         if result.shape != ():
-            raise ValueError(f"{name} must return one number, not shape {result.shape}. To sweep it, use jax.vmap.")
+            raise ValueError(
+                f"{name} must return one number, not shape {result.shape}. To sweep it, use jax.vmap."
+            )
         return result
 
     return capture(of_count, name, scalar(dtype))
 
 
 def value_at(schedule: Schedule, count: Array, dtype: Any) -> Array:
-    return schedule(count.astype(dtype)) if isinstance(schedule, Captured) else jnp.asarray(schedule, dtype)
+    return jnp.asarray(schedule(count.astype(dtype)) if callable(schedule) else schedule, dtype)

@@ -58,6 +58,19 @@ class Learner:
         mood = self.exploration.mood(action, step + 1, self.discount.dtype)
         return Noise(transition, mood, restart, (coin >> 31).astype(jnp.int32))
 
+    def begin(self, key: tuple[Array, Array], q: Array) -> tuple[Array, Array]:
+        """The first state and action."""
+        noise = self.noise(key, jnp.int32(-1))
+        state = self.world.start(noise.restart)
+        return state, self.exploration.act(noise.mood, state, self._acting_row(q, state))
+
+    def estimate(self, agent: Agent) -> Array:
+        """What the user sees: Q-values `[S, A]`, or values `[S]`."""
+        q = agent.q if agent.average is None else agent.average
+        if self.rule.num_tables == 2:
+            return (q[: len(q) // 2] + q[len(q) // 2 :]) * 0.5
+        return q[:, 0] if self.rule.learns_state_values else q
+
     def act(self, q: Array, state: Array, mood: Any) -> Array:
         return unrolled(self.exploration.act)(mood, state, self._acting_row(q, state))
 

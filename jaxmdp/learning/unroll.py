@@ -25,7 +25,18 @@ ARITHMETIC = frozenset(
     "add sub mul div rem neg max min eq ne lt le gt ge and or xor not select_n convert_element_type "
     "shift_left shift_right_logical shift_right_arithmetic".split()
 )
-ELEMENTWISE = ARITHMETIC | {"abs", "exp", "integer_pow", "is_finite", "log", "log1p", "pow", "sign", "sqrt", "tanh"}
+ELEMENTWISE = ARITHMETIC | {
+    "abs",
+    "exp",
+    "integer_pow",
+    "is_finite",
+    "log",
+    "log1p",
+    "pow",
+    "sign",
+    "sqrt",
+    "tanh",
+}
 
 _FOLDS = {
     "reduce_sum": lax.add,
@@ -66,7 +77,9 @@ def unrolled(function: Callable[..., Any]) -> Callable[..., Any]:
         rows = [list(jnp.unstack(jnp.ravel(x))) if jnp.ndim(x) else [x] for x in inputs]
         leaves, structure = jax.tree.flatten(shapes)
         results = zip(run(closed.jaxpr, rows), leaves)
-        return structure.unflatten(jnp.stack(row).reshape(x.shape) if x.shape else row[0] for row, x in results)
+        return structure.unflatten(
+            jnp.stack(row).reshape(x.shape) if x.shape else row[0] for row, x in results
+        )
 
     return call
 
@@ -101,7 +114,11 @@ def run(jaxpr: Any, inputs: Sequence[list[Any] | Table]) -> list[Any]:
     known: dict[Any, Any] = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
 
     def value(atom: Any) -> Any:
-        return list(np.asarray(atom.val, atom.aval.dtype).ravel()) if isinstance(atom, core.Literal) else known[atom]
+        return (
+            list(np.asarray(atom.val, atom.aval.dtype).ravel())
+            if isinstance(atom, core.Literal)
+            else known[atom]
+        )
 
     for equation in _needed(jaxpr):
         operands = list(map(value, equation.invars))
@@ -112,6 +129,11 @@ def run(jaxpr: Any, inputs: Sequence[list[Any] | Table]) -> list[Any]:
             results = [_apply(equation, operands)]
         known.update(zip(equation.outvars, results))
     return list(map(value, jaxpr.outvars))
+
+
+def variables_read(jaxpr: Any) -> set[Any]:
+    atoms = itertools.chain(jaxpr.outvars, *(equation.invars for equation in _needed(jaxpr)))
+    return {atom for atom in atoms if not isinstance(atom, core.Literal)}
 
 
 def _needed(jaxpr: Any) -> Iterator[Any]:
@@ -161,11 +183,15 @@ def _apply(equation: Any, operands: list[Any]) -> Any:
     # The rest work along axes, and an axis of length 1 leaves the row as it is.
     row, shape = rows[0], equation.invars[0].aval.shape
     if name == "slice":
-        cuts = map(slice, params["start_indices"], params["limit_indices"], params["strides"] or [1] * len(shape))
+        cuts = map(
+            slice, params["start_indices"], params["limit_indices"], params["strides"] or [1] * len(shape)
+        )
         return [row[i] for i in np.arange(len(row)).reshape(shape)[tuple(cuts)].ravel()]
     if name == "cumsum":
         order = -1 if params["reverse"] else 1
-        return list(itertools.accumulate(row[::order], lax.add))[::order] if shape[params["axis"]] > 1 else row
+        return (
+            list(itertools.accumulate(row[::order], lax.add))[::order] if shape[params["axis"]] > 1 else row
+        )
     groups = [row] if result.size == 1 else [[entry] for entry in row]
     if name in _FOLDS:
         return [functools.reduce(_FOLDS[name], group) for group in groups]
@@ -192,7 +218,10 @@ def _access(equation: Any, source: list[Any] | Table, others: list[list[Any]]) -
         starts = dict(zip(params["dimension_numbers"].scatter_dims_to_operand_dims, others[0]))
     first: Any = np.int32(0)
     for axis, start in starts.items():
-        inside = lax.max(lax.min(lax.convert_element_type(start, np.int32), np.int32(shape[axis] - sizes[axis])), np.int32(0))
+        inside = lax.max(
+            lax.min(lax.convert_element_type(start, np.int32), np.int32(shape[axis] - sizes[axis])),
+            np.int32(0),
+        )
         first = first + inside * np.int32(math.prod(shape[axis + 1 :]))
 
     if name in _WRITES:

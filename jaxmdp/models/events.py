@@ -200,7 +200,9 @@ def from_events(
         num_events = probabilities.size
     traced_step = capture(lambda *xs: as_transition(step(*xs)), "step", params, index, index, index)
     dynamics = Dynamics(params, traced_step, probabilities, *shape, num_events)
-    return build_model(_read_rows, dynamics, shape, discount, allowed, terminal, initial, state_names, action_names)
+    return build_model(
+        _read_rows, dynamics, shape, discount, allowed, terminal, initial, state_names, action_names
+    )
 
 
 def _as_parameter(leaf: Any) -> Any:

@@ -76,14 +76,18 @@ class MDP:
         if self.start is None:
             weights = (~self.terminal | self.terminal.all()).astype(self.dtype)
             return weights / weights.sum()
-        return self.start if self.start.ndim else jax.nn.one_hot(self.start, self.num_states, dtype=self.dtype)
+        return (
+            self.start if self.start.ndim else jax.nn.one_hot(self.start, self.num_states, dtype=self.dtype)
+        )
 
     @property
     def transitions(self) -> Array:
         """The probabilities `[S, A, S]` of a dense model, 0 for forbidden actions and terminal states."""
         if self.storage.form != "dense":
-            raise AttributeError(f"Only a dense model stores transitions, and this one is {self.storage.form}. "
-                                 "Use mdp.to_dense().transitions.")
+            raise AttributeError(
+                f"Only a dense model stores transitions, and this one is {self.storage.form}. "
+                "Use mdp.to_dense().transitions."
+            )
         return jnp.where(self.live[..., None], self.storage.matrix(), 0)
 
     @property
@@ -225,6 +229,8 @@ class Chain:
 
 def require_model(mdp: Any) -> None:
     if not isinstance(mdp, MDP):
-        raise TypeError(f"Expected a model from jaxmdp.dense, sparse or from_events, not {type(mdp).__name__}.")
+        raise TypeError(
+            f"Expected a model from jaxmdp.dense, sparse or from_events, not {type(mdp).__name__}."
+        )
     if mdp.rewards.ndim != 2 or mdp.discount.ndim != 0:
         raise ValueError("This is a batch of models. Map over it with jax.vmap.")

@@ -127,5 +127,7 @@ def as_start(start: Any, num_states: int, names: Names, argument: str = "initial
 @checked
 def _check_distribution(weights: Array) -> tuple[Array, list[Fault]]:
     distribution, mass = normalise(weights)
-    negative = Fault(~mass.proper & ~(weights >= 0), "The starting probability of {state} is {0}.", (weights,))
+    negative = Fault(
+        ~mass.proper & ~(weights >= 0), "The starting probability of {state} is {0}.", (weights,)
+    )
     return distribution, [negative, *mass.faults(True, "The starting probabilities")]

@@ -33,7 +33,10 @@ def _check_actions(given: Array, allowed: Array, terminal: Array) -> tuple[Array
     out_of_range = f"The policy takes action {{0}} in {{state}}, but the actions are 0 to {num_actions - 1}."
     faults = [
         Fault(~terminal & ~exists, out_of_range, (given,)),
-        Fault((~terminal & ~usable)[:, None] & chosen, "The policy takes {action} in {state}, where it is forbidden."),
+        Fault(
+            (~terminal & ~usable)[:, None] & chosen,
+            "The policy takes {action} in {state}, where it is forbidden.",
+        ),
     ]
     return jnp.where(usable, actions, allowed.argmax(1).astype(jnp.int32)), faults
 

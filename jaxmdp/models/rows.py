@@ -27,7 +27,9 @@ class Mass(NamedTuple):
         bad = matters & ~self.proper
         return [
             Fault(bad & ~jnp.isfinite(self.total), f"{subject} include {{0}}.", (self.total,)),
-            Fault(bad & _is_negative(self.lowest), f"{subject} include a negative one, {{0}}.", (self.lowest,)),
+            Fault(
+                bad & _is_negative(self.lowest), f"{subject} include a negative one, {{0}}.", (self.lowest,)
+            ),
             Fault(bad, f"{subject} sum to {{0}}, not 1.{hint}", (self.total,)),
         ]
 

@@ -88,7 +88,9 @@ class SparseStorage(Storage):
     def _by_successor(self, amounts: Array) -> Array:
         _, num_states, num_actions = amounts.shape
         if self._is_tiny:
-            return jnp.where(self.successors[..., None] == jnp.arange(num_states), amounts[..., None], 0).sum(0)
+            return jnp.where(self.successors[..., None] == jnp.arange(num_states), amounts[..., None], 0).sum(
+                0
+            )
         states, actions = jnp.ogrid[:num_states, :num_actions]
         table = jnp.zeros((num_states, num_actions, num_states), amounts.dtype)
         return table.at[states, actions, self.successors].add(amounts, mode="promise_in_bounds")
@@ -138,7 +140,11 @@ def sparse(
     table = arrange(given, "successors", layout)
     probabilities = as_floats(probabilities, "probabilities")
     require_shape(probabilities, "probabilities", {"that of successors": given.shape})
-    tables = table, arrange(probabilities, "probabilities", layout), as_rewards(rewards, given, "successors", layout)
+    tables = (
+        table,
+        arrange(probabilities, "probabilities", layout),
+        as_rewards(rewards, given, "successors", layout),
+    )
     options = discount, allowed, terminal, initial, state_names, action_names
     return build_model(_read_rows, tables, table.shape[:2], *options)
 

@@ -87,7 +87,9 @@ def find_fixed_point(
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
-def _solve(mdp: MDP, choice: Choice, controls: Controls, method: Method, history: int, strict: bool) -> Solution:
+def _solve(
+    mdp: MDP, choice: Choice, controls: Controls, method: Method, history: int, strict: bool
+) -> Solution:
     refusal, mdp, choice = _screen(mdp.for_planning(), choice, controls)
     search = functools.partial(_search, method=method, history=history, strict=strict)
     answer, report = implicit_derivative(search)(mdp, choice, lax.stop_gradient((controls, refusal)))
@@ -98,7 +100,9 @@ def _solve(mdp: MDP, choice: Choice, controls: Controls, method: Method, history
     values, q, log_policy = nan_unless(answer.usable, floats)
     policy = nan_unless(answer.usable, policy) if policy.ndim == 2 else jnp.where(answer.usable, policy, -1)
     bound, status, iterations, iterates = lax.stop_gradient(report)
-    return Solution(values, q, policy, bound, status == Status.CONVERGED, status, iterations, iterates, log_policy)
+    return Solution(
+        values, q, policy, bound, status == Status.CONVERGED, status, iterations, iterates, log_policy
+    )
 
 
 def _screen(mdp: MDP, choice: Choice, controls: Controls) -> tuple[Array, MDP, Choice]:
@@ -111,7 +115,9 @@ def _screen(mdp: MDP, choice: Choice, controls: Controls) -> tuple[Array, MDP, C
         valid &= _is_positive(temperature)
         choice = Choice(choice.policy, stand_in(temperature, _is_positive(temperature), 1))
     refusal = _first_of(
-        (~mdp.valid, Status.INVALID_MODEL), (~valid, Status.INVALID_ARGUMENT), (mdp.complement == 0, Status.UNDISCOUNTED)
+        (~mdp.valid, Status.INVALID_MODEL),
+        (~valid, Status.INVALID_ARGUMENT),
+        (mdp.complement == 0, Status.UNDISCOUNTED),
     )
     discount = stand_in(mdp.discount, mdp.valid & (mdp.complement > 0), 0.5)
     return refusal, dataclasses.replace(mdp, discount=discount), choice
@@ -155,8 +161,12 @@ def _search(
     iterates = progress.history
     if history:
         first = jnp.zeros_like(values) if start is None else start
-        iterates = method.history(mdp, first, iterates, progress.iterations, jnp.where(met, values + level, jnp.nan))
-        iterates = jnp.where((jnp.arange(history) <= progress.iterations)[:, None] & ~refused, iterates, jnp.nan)
+        iterates = method.history(
+            mdp, first, iterates, progress.iterations, jnp.where(met, values + level, jnp.nan)
+        )
+        iterates = jnp.where(
+            (jnp.arange(history) <= progress.iterations)[:, None] & ~refused, iterates, jnp.nan
+        )
 
     # A failed element hands on zeros, which cannot spoil a parameter that it shares with others.
     q = jnp.where(usable & mdp.allowed, point.q + frame.base[:, None], 0)

@@ -33,7 +33,9 @@ class Method(Protocol):
     def first_iteration(self) -> int:
         """What the backup of the starting values counts as."""
 
-    def step(self, mdp: MDP, choice: Choice, frame: Frame, progress: Progress, target: Array, limit: Array) -> Step:
+    def step(
+        self, mdp: MDP, choice: Choice, frame: Frame, progress: Progress, target: Array, limit: Array
+    ) -> Step:
         """Moves towards a residual of `target`, without passing `limit` iterations in all."""
 
     def history(self, mdp: MDP, start: Array, recorded: Array, iterations: Array, values: Array) -> Array:
@@ -41,7 +43,13 @@ class Method(Protocol):
 
 
 def iterate(
-    mdp: MDP, choice: Choice, method: Method, start: Array | None, tol: Array | None, limit: Array, history: int
+    mdp: MDP,
+    choice: Choice,
+    method: Method,
+    start: Array | None,
+    tol: Array | None,
+    limit: Array,
+    history: int,
 ) -> tuple[Frame, Progress]:
     rewards = reward_table(mdp)
     zeros, zero = jnp.zeros(mdp.num_states, mdp.dtype), jnp.zeros((), mdp.dtype)

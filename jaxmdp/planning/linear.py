@@ -66,7 +66,9 @@ class System:
         """The matrix of `z - apply(z)`."""
         transitions = self.chain.matrix()
         last_column = self.deflated & (jnp.arange(len(transitions)) == len(transitions) - 1)
-        matrix = jnp.eye(len(transitions), dtype=transitions.dtype) - self.discount * (transitions - last_column)
+        matrix = jnp.eye(len(transitions), dtype=transitions.dtype) - self.discount * (
+            transitions - last_column
+        )
         return matrix.T if self.transposed else matrix
 
 
@@ -142,7 +144,9 @@ def _sweep(system: System, attempt: Attempt, goal: Goal) -> Attempt:
     """Sums `b + apply(b) + ...`. The terms shrink with their own rounding, so this never stalls."""
 
     def sweep(attempt: Attempt) -> Attempt:
-        return Attempt(attempt.solution + attempt.residual, system.apply(attempt.residual), attempt.sweeps + 1)
+        return Attempt(
+            attempt.solution + attempt.residual, system.apply(attempt.residual), attempt.sweeps + 1
+        )
 
     return _repeat(sweep, system, attempt, goal)
 

@@ -27,7 +27,9 @@ class PolicyStep:
     def __post_init__(self) -> None:
         require_choice(self.evaluation, "evaluation", (*EVALUATIONS, None))
 
-    def step(self, mdp: MDP, choice: Choice, frame: Frame, progress: Progress, target: Array, limit: Array) -> Step:
+    def step(
+        self, mdp: MDP, choice: Choice, frame: Frame, progress: Progress, target: Array, limit: Array
+    ) -> Step:
         point = progress.point
         system = System.of(mdp, choice.act(mdp, point.q))
         # With a fixed policy the sweeps are the whole method, so they are what counts as iterations.
@@ -36,14 +38,18 @@ class PolicyStep:
         if self.partial:
             # A policy that may soon change deserves a backup's worth of sweeps, and then only a rough answer.
             patience = 2 + mdp.num_actions // system.chain.num_actions
-            goal = Goal(goal.residual, _PARTIAL_BACKUPS * patience, patience, point.spread / _PARTIAL_REDUCTION)
+            goal = Goal(
+                goal.residual, _PARTIAL_BACKUPS * patience, patience, point.spread / _PARTIAL_REDUCTION
+            )
         attempt = solve_system(system, point.residual, goal, self.evaluation)
         correction = attempt.solution + attempt.residual
 
         history = progress.history
         if len(history):
             level = (frame.gain + point.middle + system.drift(correction)) / mdp.complement
-            history = history.at[progress.iterations].set(frame.base + point.values + correction + level, mode="drop")
+            history = history.at[progress.iterations].set(
+                frame.base + point.values + correction + level, mode="drop"
+            )
         return Step(correction, jnp.maximum(attempt.sweeps, 1) if counts_sweeps else 1, history)
 
     def history(self, mdp: MDP, start: Array, recorded: Array, iterations: Array, values: Array) -> Array:

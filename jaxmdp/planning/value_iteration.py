@@ -18,7 +18,9 @@ from jaxmdp.planning.stopping import Frame
 class _ValueIteration:
     first_iteration = 1
 
-    def step(self, mdp: MDP, choice: Choice, frame: Frame, progress: Progress, target: Array, limit: Array) -> Step:
+    def step(
+        self, mdp: MDP, choice: Choice, frame: Frame, progress: Progress, target: Array, limit: Array
+    ) -> Step:
         return Step(progress.point.residual, 1, progress.history)
 
     def history(self, mdp: MDP, start: Array, recorded: Array, iterations: Array, values: Array) -> Array:

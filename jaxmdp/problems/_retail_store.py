@@ -11,10 +11,16 @@ import jaxmdp
 
 
 @jax.jit
-def _week(prices: dict[str, Array], capacity: int, stock: Array, order: Array, demand: Array) -> tuple[Array, Array]:
+def _week(
+    prices: dict[str, Array], capacity: int, stock: Array, order: Array, demand: Array
+) -> tuple[Array, Array]:
     shelf = jnp.minimum(stock + order, capacity)
     sold = jnp.minimum(demand, shelf)
-    costs = prices["delivery_cost"] * (order > 0) + prices["unit_cost"] * (shelf - stock) + prices["holding_cost"] * stock
+    costs = (
+        prices["delivery_cost"] * (order > 0)
+        + prices["unit_cost"] * (shelf - stock)
+        + prices["holding_cost"] * stock
+    )
     return shelf - sold, prices["price"] * sold - costs
 
 
@@ -49,7 +55,12 @@ def retail_store(
         if not isinstance(demand_rate, jax.core.Tracer) and not 0 <= demand_rate <= 1:
             raise ValueError(f"demand_rate must be between 0 and 1, not {demand_rate}.")
         demand = _geometric(demand_rate, capacity)
-    prices = {"delivery_cost": delivery_cost, "unit_cost": unit_cost, "holding_cost": holding_cost, "price": price}
+    prices = {
+        "delivery_cost": delivery_cost,
+        "unit_cost": unit_cost,
+        "holding_cost": holding_cost,
+        "price": price,
+    }
     return jaxmdp.from_events(
         lambda prices, *indices: _week(prices, capacity, *indices),
         demand,

@@ -64,7 +64,9 @@ def monte_carlo(
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))
-def _estimate(key_data: Array, mdp: MDP, policy: Array, valid: Array, num_episodes: int, given: int | None) -> Estimate:
+def _estimate(
+    key_data: Array, mdp: MDP, policy: Array, valid: Array, num_episodes: int, given: int | None
+) -> Estimate:
     world, actor = World.of(mdp), Actor.of(policy)
     valid &= mdp.valid
     # From the complement, which holds the discount's rounding remainder. The floor makes 0**0 equal 1.
@@ -95,7 +97,9 @@ def _estimate(key_data: Array, mdp: MDP, policy: Array, valid: Array, num_episod
     earned = pick(mdp.rewards, policy) if policy.ndim == 1 else (policy * mdp.rewards).sum(1)
     tail = jnp.where(earned.any(), magnitude(earned) * jnp.exp(horizon * log_discount) / mdp.complement, 0)
     spoil = jnp.where(valid, jnp.ones_like(mean), jnp.nan)
-    return Estimate(mean * spoil, standard_error * spoil, tail * spoil, jnp.full(mean.shape, horizon, jnp.int32))
+    return Estimate(
+        mean * spoil, standard_error * spoil, tail * spoil, jnp.full(mean.shape, horizon, jnp.int32)
+    )
 
 
 class _Moments(NamedTuple):
@@ -112,7 +116,9 @@ class _Moments(NamedTuple):
         shift, share = (returns[0] - self.mean) + centre, size / (self.episodes + size)
         within = jnp.where(counted, (distances - centre) ** 2, 0).sum()
         squares = self.squares + within + shift**2 * self.episodes * share
-        return _Moments(self.episodes + size, *kahan_add(self.mean, self.mean_remainder, shift * share), squares)
+        return _Moments(
+            self.episodes + size, *kahan_add(self.mean, self.mean_remainder, shift * share), squares
+        )
 
 
 def _returns(

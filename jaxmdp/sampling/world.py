@@ -51,7 +51,11 @@ class Actor:
         return cls(policy if policy.ndim == 1 else categorical(policy))
 
     def act(self, bits: Array, state: Array) -> Array:
-        return self.policy.draw(bits, state) if isinstance(self.policy, Categorical) else take(self.policy, state)
+        return (
+            self.policy.draw(bits, state)
+            if isinstance(self.policy, Categorical)
+            else take(self.policy, state)
+        )
 
 
 def starting_at(mdp: MDP, start: object) -> MDP:

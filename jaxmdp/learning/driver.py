@@ -1,0 +1,73 @@
+"""Running the loop from a plain call: in short stretches, so that it can report progress and be interrupted."""
+
+import functools
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import psutil
+from tqdm import tqdm
+
+from jaxmdp.arrays import is_traced, on_cpu
+from jaxmdp.learning.loop import Plan, Run, advance, pad_seeds
+
+_STRETCH_SECONDS = 0.25
+# The first stretch is this many updates, or reads this many table entries, whichever is less.
+_FIRST_UPDATES, _FIRST_ENTRIES = 2**20, 2**28
+_SEEDS_FOR_A_THREAD = 16
+
+
+def drive(plan: Plan, run: Run, num_steps: int, *, path: str, sharding: Any, progress: bool) -> Run:
+    stretch = functools.partial(advance, plan, path=path, sharding=sharding)
+    if is_traced((plan, run)):
+        return stretch(run, np.int32(0), np.int32(num_steps))
+
+    # XLA runs a sequential loop on one core, so each core gets some of the seeds and a call of its own.
+    shape = run.state.steps.shape
+    threaded = on_cpu() and sharding is None
+    num_parts = min(psutil.cpu_count() or 1, math.prod(shape) // _SEEDS_FOR_A_THREAD) if threaded else 1
+    parts = _split(run, num_parts) if num_parts > 1 else [run]
+    length = max(
+        1, min(_FIRST_UPDATES // max(math.prod(shape), 1), _FIRST_ENTRIES // max(run.state.agent.q.size, 1))
+    )
+    # This compiles once for all threads, and makes any record of step 0.
+    parts = [stretch(part, np.int32(0), np.int32(0)) for part in parts]
+
+    done = 0
+    with (
+        ThreadPoolExecutor(len(parts)) as pool,
+        tqdm(total=num_steps, unit=" steps", unit_scale=True, disable=not progress) as bar,
+    ):
+        while done < num_steps:
+            end, started = min(done + length, num_steps), time.perf_counter()
+            work = functools.partial(_wait_for, stretch, jax.config.jax_enable_x64, done, end)
+            parts = list(pool.map(work, parts) if len(parts) > 1 else map(work, parts))
+            bar.update(end - done)
+            length = max(1, int((end - done) * min(16, _STRETCH_SECONDS / (time.perf_counter() - started))))
+            done = end
+    return _join(parts, shape) if num_parts > 1 else parts[0]
+
+
+def _wait_for(stretch: Callable[..., Run], x64: bool, begin: int, end: int, run: Run) -> Run:
+    # A thread does not inherit its caller's setting.
+    with jax.enable_x64(x64):
+        return jax.block_until_ready(stretch(run, np.int32(begin), np.int32(end)))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _split(run: Run, num_parts: int) -> list[Run]:
+    steps = run.state.steps
+    flat = jax.tree.map(lambda x: pad_seeds(x.reshape(steps.size, *x.shape[steps.ndim :]), num_parts), run)
+    return [jax.tree.map(lambda x, i=i: jnp.split(x, num_parts)[i], flat) for i in range(num_parts)]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _join(parts: list[Run], shape: tuple[int, ...]) -> Run:
+    return jax.tree.map(
+        lambda *xs: jnp.concatenate(xs)[: math.prod(shape)].reshape(shape + xs[0].shape[1:]), *parts
+    )

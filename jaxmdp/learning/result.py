@@ -1,0 +1,50 @@
+"""What a learner returns, and what it needs to go on."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+
+from jaxmdp.learning.step import Agent
+
+
+class LearningState(NamedTuple):
+    """A run, ready to continue: a pytree of plain arrays, each led by the shape of the keys.
+
+    Users save it, so the names and the meaning of its fields, and of `Agent`'s, must not change.
+    """
+
+    key: Array
+    steps: Array
+    agent: Agent
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Learned:
+    """A pytree, led by the shape of the keys. Where a traced run fails, it holds NaN and actions of -1.
+
+    Attributes:
+        q_values: `[S, A]`, `-inf` where the action is forbidden. None from `td_evaluation`.
+        values: `[S]`, the best Q-value in each state.
+        policy: The greedy actions `[S]`. None from `td_evaluation`.
+        visits: The updates of each pair `[S, A]`, or from `td_evaluation` of each state `[S]`.
+        total_reward: The undiscounted reward collected since the run began.
+        records: What `record` returned, stacked as `[records, ...]`.
+        reward_curve: `total_reward` at each record.
+        record_steps: The steps that this call had taken at each record. The same for all keys.
+        state: Pass it in place of the keys to continue.
+        path: "scan" or "kernel": which one ran.
+    """
+
+    q_values: Array
+    values: Array
+    policy: Array
+    visits: Array
+    total_reward: Array
+    records: Any
+    reward_curve: Array
+    record_steps: Array
+    state: LearningState
+    path: str = dataclasses.field(metadata={"static": True})

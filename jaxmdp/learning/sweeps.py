@@ -1,0 +1,39 @@
+"""A grid of settings in one compiled call."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxmdp.capture import Captured, capture
+from jaxmdp.inputs import as_array
+
+
+def sweep(function: Callable[..., Any], /, **axes: Any) -> Any:
+    """Calls `function` with every combination of the keyword arguments' values, in one compiled call.
+
+    Every array in the result is led by one axis for each keyword, in the order given. The values are traced,
+    so a bad one gives NaN in its own results.
+
+    >>> keys = jax.random.split(jax.random.key(0), 8)
+    >>> def study(price, epsilon):
+    ...     return jaxmdp.q_learning(keys, jaxmdp.problems.retail_store(price=price), 100, exploration=epsilon)
+    >>> jaxmdp.sweep(study, price=[1.0, 1.5, 2.0], epsilon=[0.1, 0.5]).q_values.shape
+    (3, 2, 8, 16, 16)
+    """
+    values = [as_array(axis, name) for name, axis in axes.items()]
+    for name, axis in zip(axes, values):
+        if axis.ndim == 0 or len(axis) == 0:
+            raise ValueError(f"{name} must list the values to sweep, not {axis}.")
+    examples = [jax.ShapeDtypeStruct(x.shape[1:], jax.dtypes.canonicalize_dtype(x.dtype)) for x in values]
+    return _sweep(
+        capture(lambda *xs: function(**dict(zip(axes, xs))), "The swept function", *examples), values
+    )
+
+
+@jax.jit
+def _sweep(function: Captured, values: list[Any]) -> Any:
+    mapped: Callable[..., Any] = function.__call__
+    for axis in reversed(range(len(values))):
+        mapped = jax.vmap(mapped, tuple(0 if i == axis else None for i in range(len(values))))
+    return mapped(*values)

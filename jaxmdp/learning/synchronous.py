@@ -1,0 +1,48 @@
+"""The step of synchronous learning: every pair is sampled once, and all are updated together."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmdp.arrays import take
+from jaxmdp.learning.rules import Transition
+from jaxmdp.learning.step import Agent, Learner, averaged
+from jaxmdp.sampling.draws import threefry
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SynchronousLearner(Learner):
+    def noise(self, key: tuple[Array, Array], step: Array) -> Any:
+        # A round has enough work of its own to draw its words itself.
+        return key, step
+
+    def begin(self, key: tuple[Array, Array], q: Array) -> tuple[Array, Array]:
+        return jnp.int32(0), jnp.int32(0)
+
+    def step(self, agent: Agent, noise: Any) -> Agent:
+        q = agent.q
+        states, actions = jnp.indices(q.shape, jnp.int32)
+        live = (q != -jnp.inf) & ~self.world.is_terminal(states)
+        visits = agent.visits + live
+        count = jnp.maximum(visits, 1)
+        # Each row's best entry is found once, and stands in for the row.
+        best = q.max(1, keepdims=True)
+
+        @jnp.vectorize
+        def update(bits: Array, state: Array, action: Array, old: Array, count: Array) -> Array:
+            next_state, reward = self.world.step(bits, state, action)
+            discount = jnp.where(self.world.is_terminal(next_state), 0, self.discount)
+            row = take(best, next_state)
+            sample = Transition(state, action, reward, next_state, discount, old, row, row, action, row)
+            return self.updated(sample, count)
+
+        bits = threefry(*noise, states * q.shape[1] + actions)[0]
+        q = jnp.where(live, update(bits, states, actions, jnp.where(live, q, 0), count), q)
+        average = agent.average
+        if average is not None:
+            average = jnp.where(live, averaged(average, q, count), average)
+        return agent._replace(q=q, visits=visits, average=average)
