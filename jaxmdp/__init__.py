@@ -23,6 +23,7 @@ from jaxmdp.models.simulator import from_simulator
 from jaxmdp.models.sparse import sparse
 from jaxmdp.planning.bellman import bellman
 from jaxmdp.planning.evaluate import evaluate
+from jaxmdp.planning.occupancy import occupancy
 from jaxmdp.planning.policy_iteration import policy_iteration
 from jaxmdp.planning.solution import Solution, SolveError, Status
 from jaxmdp.planning.solve import solve
@@ -52,6 +53,7 @@ __all__ = [
     "learn",
     "log_spaced",
     "monte_carlo",
+    "occupancy",
     "policy_iteration",
     "policy_loss",
     "polynomial",

@@ -94,7 +94,7 @@ class Learner:
             discount=jnp.where(ended, 0, self.discount),
             q_value=take(q, place),
             next_q_values=take(q, own + next_state),
-            next_probabilities=unrolled(self.exploration.probabilities)(noise.mood, next_state, acting_row),
+            next_probabilities=self.exploration.probabilities(noise.mood, next_state, acting_row),
             next_action=self.act(q, next_state, noise.mood),
             other_q_values=take(q, other + next_state),
         )

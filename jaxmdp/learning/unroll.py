@@ -48,7 +48,18 @@ _FOLDS = {
 _RESHAPES = {"reshape", "squeeze"}
 _READS = {"gather", "dynamic_slice"}
 _WRITES = {"scatter", "scatter-add"}
-_ON_ROWS = {*_FOLDS, "argmax", "argmin", "broadcast_in_dim", "concatenate", "cumsum", "iota", "slice"}
+_ON_ROWS = {
+    *_FOLDS,
+    "argmax",
+    "argmin",
+    "broadcast_in_dim",
+    "concatenate",
+    "cumsum",
+    "iota",
+    "slice",
+    "stack",
+    "unstack",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,10 +71,20 @@ class Table:
     dtype: Any
 
     def load(self, index: Any) -> Any:
-        return lax.convert_element_type(self.ref[self.start + index], self.dtype)
+        return _convert(self.ref[self.start + index], self.dtype)
 
     def store(self, index: Any, value: Any) -> None:
-        self.ref[self.start + index] = lax.convert_element_type(value, self.ref.dtype)
+        self.ref[self.start + index] = _convert(value, self.ref.dtype)
+
+
+def _convert(x: Any, dtype: Any) -> Any:
+    """A warp has no conversion to or from a single bit, so those compare and select."""
+    source, target = jnp.result_type(x), np.dtype(dtype)
+    if source != target and target.kind == "b":
+        return lax.ne(x, source.type(0))
+    if source != target and source.kind == "b":
+        return lax.select(x, target.type(1), target.type(0))
+    return lax.convert_element_type(x, target)
 
 
 def unrolled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -125,6 +146,9 @@ def run(jaxpr: Any, inputs: Sequence[list[Any] | Table]) -> list[Any]:
         if equation.primitive.name == "jit":
             inner = equation.params["jaxpr"]
             results = run(inner.jaxpr, [*(list(np.ravel(c)) for c in inner.consts), *operands])
+        elif equation.primitive.name == "unstack":
+            row, size = _entries(operands[0], equation.invars[0]), equation.outvars[0].aval.size
+            results = [row[start : start + size] for start in range(0, len(row), size)]
         else:
             results = [_apply(equation, operands)]
         known.update(zip(equation.outvars, results))
@@ -172,8 +196,10 @@ def _apply(equation: Any, operands: list[Any]) -> Any:
     rows, result = list(map(_entries, operands, equation.invars)), equation.outvars[0].aval
     if name == "iota":
         return list(np.indices(result.shape, result.dtype)[params["dimension"]].ravel())
-    if name == "concatenate":
+    if name in ("concatenate", "stack"):
         return list(itertools.chain(*rows))
+    if name == "convert_element_type":
+        return [_convert(entry, result.dtype) for entry in rows[0]]
     if name == "broadcast_in_dim":
         return rows[0] * (result.size // len(rows[0]))
     if name not in _ON_ROWS:

@@ -1,9 +1,24 @@
-"""The one derivative rule: the implicit function theorem at the solution."""
+"""The one derivative rule: the implicit function theorem at the solution.
+
+A change in the model moves the values by the value of the policy's change in one backup. That is one linear
+solve, whatever method found the solution and however long it took.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
+
+from jaxmdp.arrays import partial_jvp
+from jaxmdp.models.mdp import MDP
+from jaxmdp.planning.bellman import backup, mask_forbidden
+from jaxmdp.planning.choice import Choice, average
+from jaxmdp.planning.linear import System
+from jaxmdp.planning.refinement import solve_accurately
+from jaxmdp.planning.stopping import default_max_iterations
 
 
 class Answer(NamedTuple):
@@ -13,7 +28,53 @@ class Answer(NamedTuple):
     q: Array  # 0 where forbidden
     offset: Array
     usable: Array
+    accuracy: Array  # relative: what was asked of the values, and so is asked of their derivatives
 
 
-def implicit_derivative(search: Callable[..., Any]) -> Callable[..., Any]:
-    return search
+def implicit_derivative(search: Callable[..., Any], evaluation: str | None) -> Callable[..., Any]:
+    """Differentiates `search(mdp, choice, settings) -> (answer, report)` in its first two arguments."""
+    solver = jax.custom_jvp(search)
+
+    def rule(primals: Any, tangents: Any) -> Any:
+        # Through the solver again, so that this rule can itself be differentiated.
+        results = solver(*primals)
+        still = jax.tree.map(_zero_tangent, results)
+        moved = _tangents(*primals[:2], *tangents[:2], results[0], evaluation)
+        return results, (still[0]._replace(**moved), still[1])
+
+    solver.defjvp(rule, symbolic_zeros=True)
+    return solver
+
+
+def _zero_tangent(x: Array) -> Any:
+    return (
+        jnp.zeros_like(x) if jnp.issubdtype(x.dtype, jnp.floating) else np.zeros(x.shape, jax.dtypes.float0)
+    )
+
+
+def _tangents(
+    mdp: MDP, choice: Choice, d_mdp: Any, d_choice: Any, answer: Answer, evaluation: str | None
+) -> dict[str, Array]:
+    values, q = answer.values, mask_forbidden(mdp, answer.q)
+    policy = choice.act(mdp, q)
+
+    def policy_backup(mdp: MDP) -> tuple[Array, Array]:
+        return average(mdp, policy, mdp.rewards) + mdp.discount * mdp.follow(policy).expect(
+            values
+        ), mdp.discount
+
+    d_backup, d_discount = partial_jvp(policy_backup, mdp, d_mdp)
+    d_backup += partial_jvp(lambda choice: choice.values(mdp, q), choice, d_choice)
+    system = System.of(mdp, policy)
+    limit = jnp.where(answer.usable, default_max_iterations(mdp), 0)
+    d_values = solve_accurately(system, d_backup, answer.accuracy, limit, evaluation)
+
+    drift = system.drift(d_values)
+    d_q = partial_jvp(lambda mdp: backup(mdp, mdp.rewards, values), mdp, d_mdp) + mdp.discount * mdp.expect(
+        d_values
+    )
+    return {
+        "values": d_values,
+        "q": jnp.where(mdp.allowed, d_q - drift, 0),
+        "offset": (drift + d_discount * answer.offset) / mdp.complement,
+    }

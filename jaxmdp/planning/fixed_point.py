@@ -78,21 +78,25 @@ def find_fixed_point(
         require_memory(needed, f"A history of {history:,} iterates", "Keep fewer.")
 
     controls = Controls(start, tol, max_iterations, (valid, start_valid))
-    mdp, choice = watch_derivatives((mdp, Choice(policy, temperature)), "input")
+    choice = Choice(policy, temperature)
+    if strict and not (is_traced(controls) and is_traced(lax.stop_gradient(controls))):
+        mdp, choice = watch_derivatives((mdp, choice))
     solution = _solve(mdp, choice, controls, method, history, bool(strict))
     if is_traced(solution.status) or not strict:
         return solution
     raise_on_failure(solution)
-    return watch_derivatives(solution, "output")
+    return dataclasses.replace(solution, values=watch_derivatives(solution.values))
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
 def _solve(
     mdp: MDP, choice: Choice, controls: Controls, method: Method, history: int, strict: bool
 ) -> Solution:
-    refusal, mdp, choice = _screen(mdp.for_planning(), choice, controls)
+    refusal, mdp, choice = screen(mdp.for_planning(), choice, controls)
     search = functools.partial(_search, method=method, history=history, strict=strict)
-    answer, report = implicit_derivative(search)(mdp, choice, lax.stop_gradient((controls, refusal)))
+    answer, report = implicit_derivative(search, method.evaluation)(
+        mdp, choice, lax.stop_gradient((controls, refusal))
+    )
 
     q = mask_forbidden(mdp, answer.q)
     policy, log_policy = choice.act(mdp, q), choice.log_policy(mdp, q)
@@ -105,7 +109,7 @@ def _solve(
     )
 
 
-def _screen(mdp: MDP, choice: Choice, controls: Controls) -> tuple[Array, MDP, Choice]:
+def screen(mdp: MDP, choice: Choice, controls: Controls) -> tuple[Array, MDP, Choice]:
     """The status that traced input earns before any work, and stand-ins that keep the arithmetic finite."""
     valid = jnp.array(controls.valid).all()
     if controls.tol is not None:
@@ -170,5 +174,8 @@ def _search(
 
     # A failed element hands on zeros, which cannot spoil a parameter that it shares with others.
     q = jnp.where(usable & mdp.allowed, point.q + frame.base[:, None], 0)
-    answer = Answer(jnp.where(usable, values, 0), q, jnp.where(usable, level, 0), usable)
+    accuracy = 0 * size if tol is None else jnp.minimum(tol / size, _LOOSE_BOUND)
+    answer = Answer(
+        jnp.where(usable, values, 0), q, jnp.where(usable, level, 0), usable, jnp.where(usable, accuracy, 0)
+    )
     return answer, Report(jnp.where(finite & ~refused, bound, jnp.inf), status, progress.iterations, iterates)

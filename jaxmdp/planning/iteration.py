@@ -30,6 +30,10 @@ class Method(Protocol):
     """Hashable, because it is a static argument."""
 
     @property
+    def evaluation(self) -> str | None:
+        """How linear systems are solved, those of the derivatives too."""
+
+    @property
     def first_iteration(self) -> int:
         """What the backup of the starting values counts as."""
 

@@ -16,6 +16,7 @@ from jaxmdp.planning.stopping import Frame
 
 @dataclasses.dataclass(frozen=True)
 class _ValueIteration:
+    evaluation = None
     first_iteration = 1
 
     def step(
