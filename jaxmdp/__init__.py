@@ -18,6 +18,7 @@ from jaxmdp.learning.schedules import polynomial, rescaled_linear
 from jaxmdp.learning.sweeps import sweep
 from jaxmdp.models.dense import dense
 from jaxmdp.models.events import from_events
+from jaxmdp.models.fields import Fields
 from jaxmdp.models.mdp import MDP
 from jaxmdp.models.simulator import from_simulator
 from jaxmdp.models.sparse import sparse
@@ -33,6 +34,7 @@ from jaxmdp.sampling.simulate import Trajectory, simulate
 
 __all__ = [
     "Estimate",
+    "Fields",
     "Learned",
     "LearningState",
     "MDP",

@@ -12,7 +12,7 @@ from jaxmdp.inputs import as_count
 from jaxmdp.models.mdp import MDP, require_model
 from jaxmdp.models.policies import as_policy
 from jaxmdp.sampling.draws import as_key_data, stream, threefry
-from jaxmdp.sampling.world import Actor, World, starting_at
+from jaxmdp.sampling.world import Actor, World, require_sound_simulator, starting_at
 
 # Episodes that run side by side: a CPU wants them in its cache, and a GPU wants to be full.
 _CPU_BATCH, _GPU_BATCH = 2**13, 2**20
@@ -60,7 +60,22 @@ def monte_carlo(
         horizon = as_count(horizon, "horizon")
     elif not is_traced(mdp.discount) and float(mdp.discount) + float(mdp.discount_remainder) > 1 - 1e-7:
         raise ValueError("The discount is 1, or too near it to choose a horizon from. Pass horizon.")
-    return _estimate(key_data, starting_at(mdp, start), *as_policy(mdp, policy), num_episodes, horizon)
+    elif is_traced(mdp) and not is_traced(mdp.discount):
+        # Reverse mode needs a loop of known length.
+        with jax.core.eval_context():
+            horizon = int(_needed_steps(mdp, num_episodes))
+    estimate = _estimate(key_data, starting_at(mdp, start), *as_policy(mdp, policy), num_episodes, horizon)
+    require_sound_simulator(mdp, estimate.mean)
+    return estimate
+
+
+def _log_discount(mdp: MDP) -> Array:
+    # From the complement, which holds the discount's rounding remainder. The floor makes 0**0 equal 1.
+    return jnp.maximum(jnp.log1p(-mdp.complement), -1e3)
+
+
+def _needed_steps(mdp: MDP, num_episodes: int) -> Array:
+    return jnp.ceil(jnp.log(min(1e-4, 0.01 / num_episodes**0.5)) / lax.stop_gradient(_log_discount(mdp)))
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))
@@ -69,11 +84,10 @@ def _estimate(
 ) -> Estimate:
     world, actor = World.of(mdp), Actor.of(policy)
     valid &= mdp.valid
-    # From the complement, which holds the discount's rounding remainder. The floor makes 0**0 equal 1.
-    log_discount = jnp.maximum(jnp.log1p(-mdp.complement), -1e3)
+    log_discount = _log_discount(mdp)
     horizon: Any = given
     if given is None:
-        needed = jnp.ceil(jnp.log(min(1e-4, 0.01 / num_episodes**0.5)) / lax.stop_gradient(log_discount))
+        needed = _needed_steps(mdp, num_episodes)
         valid &= (needed > 0) & (needed <= _LONGEST_HORIZON)
         horizon = jnp.where(valid, needed, 0).astype(jnp.int32)
 
@@ -96,6 +110,8 @@ def _estimate(
     mean, standard_error = moments(key_data)
     earned = pick(mdp.rewards, policy) if policy.ndim == 1 else (policy * mdp.rewards).sum(1)
     tail = jnp.where(earned.any(), magnitude(earned) * jnp.exp(horizon * log_discount) / mdp.complement, 0)
+    # A simulator's rewards are unknown.
+    tail = jnp.where(jnp.isnan(tail), jnp.inf, tail)
     spoil = jnp.where(valid, jnp.ones_like(mean), jnp.nan)
     return Estimate(
         mean * spoil, standard_error * spoil, tail * spoil, jnp.full(mean.shape, horizon, jnp.int32)

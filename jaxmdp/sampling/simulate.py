@@ -13,7 +13,7 @@ from jaxmdp.memory import require_memory
 from jaxmdp.models.mdp import MDP, require_model
 from jaxmdp.models.policies import as_policy
 from jaxmdp.sampling.draws import as_key_data, stream, threefry
-from jaxmdp.sampling.world import Actor, World, starting_at
+from jaxmdp.sampling.world import Actor, World, require_sound_simulator, starting_at
 
 
 class Trajectory(NamedTuple):
@@ -51,7 +51,9 @@ def simulate(keys: Any, mdp: MDP, policy: Any, num_steps: int, *, start: Any = N
         f"Keeping {count:,} trajectories of {num_steps:,} steps",
         "jaxmdp.monte_carlo averages returns without keeping them.",
     )
-    return _simulate(key_data, starting_at(mdp, start), *as_policy(mdp, policy), num_steps)
+    trajectory = _simulate(key_data, starting_at(mdp, start), *as_policy(mdp, policy), num_steps)
+    require_sound_simulator(mdp, trajectory.rewards)
+    return trajectory
 
 
 @functools.partial(jax.jit, static_argnums=4)

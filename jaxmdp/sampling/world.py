@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmdp.arrays import take
+from jaxmdp.arrays import is_traced, take
 from jaxmdp.models.categorical import Categorical, categorical
 from jaxmdp.models.mdp import MDP
 from jaxmdp.models.options import as_start
@@ -55,6 +55,14 @@ class Actor:
             self.policy.draw(bits, state)
             if isinstance(self.policy, Categorical)
             else take(self.policy, state)
+        )
+
+
+def require_sound_simulator(mdp: MDP, rewards: Array) -> None:
+    """Every other model was checked when it was built."""
+    if mdp.storage.form == "simulator" and not is_traced(rewards) and not jnp.isfinite(rewards).all():
+        raise ValueError(
+            "The simulator returned a next state that is out of range, or a reward that is not finite."
         )
 
 

@@ -1,0 +1,18 @@
+"""The cliff of Sutton and Barto, "Reinforcement Learning: An Introduction", 2nd edition, Example 6.6."""
+
+from typing import Any
+
+import jaxmdp
+from jaxmdp.problems._gridworld import gridworld
+
+
+def cliff_walking(
+    *, step_reward: Any = -1.0, cliff_reward: Any = -100.0, discount: Any = 1.0
+) -> "jaxmdp.MDP":
+    """A 4 x 12 `gridworld` whose start and goal lie at the two ends of a cliff.
+
+    >>> round(float(jaxmdp.solve(jaxmdp.problems.cliff_walking()).values[36]))
+    -13
+    """
+    rows = [*["." * 12] * 3, "S" + "C" * 10 + "G"]
+    return gridworld(rows, step_reward=step_reward, cliff_reward=cliff_reward, discount=discount)

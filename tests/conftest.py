@@ -1,0 +1,54 @@
+import contextlib
+
+import jax
+import pytest
+from hypothesis import settings
+
+from jaxmdp.models import events
+
+jax.config.update("jax_num_cpu_devices", 4)
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(params=["float32", "float64"])
+def precision(request):
+    with jax.enable_x64(request.param == "float64"):
+        yield request.param
+
+
+@pytest.fixture
+def float64():
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture(params=["dense", "sparse", "events", "streamed"])
+def form(request, monkeypatch):
+    """A "streamed" model takes the path of an event model that is too large to tabulate."""
+    if request.param == "streamed":
+        monkeypatch.setattr(events, "_MAX_TABLE", 0)
+        monkeypatch.setattr(events, "_CPU_CHUNK", 100)
+    return request.param
+
+
+@pytest.fixture
+def no_compiling():
+    """A context in which anything that compiles fails the test."""
+
+    @contextlib.contextmanager
+    def guard():
+        compiled = []
+
+        def listen(event, duration, **details):
+            if event.endswith("backend_compile_duration"):
+                compiled.append(details)
+
+        jax.monitoring.register_event_duration_secs_listener(listen)
+        try:
+            yield
+        finally:
+            jax.monitoring.unregister_event_duration_listener(listen)
+        assert not compiled
+
+    return guard

@@ -1,0 +1,221 @@
+"""A run depends on its key alone, however it is batched, recorded, stopped or placed."""
+
+import signal
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as orbax
+import pytest
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxmdp
+from jaxmdp.learning import loop
+from tests.support import KEY, element, keys
+
+STORE = jaxmdp.problems.retail_store(discount=0.95)
+
+
+def assert_same(first, second):
+    jax.tree.map(assert_array_equal, first, second)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"step_size": jaxmdp.polynomial(0.7), "exploration": jaxmdp.boltzmann(2.0), "average": True}],
+)
+def test_other_seeds_and_transformations_change_nothing(options):
+    def run(keys):
+        return jaxmdp.q_learning(keys, STORE, 3000, **options).state
+
+    many = run(keys(301))
+    assert_same(run(keys(301)[7]), element(many, 7))
+    assert_same(jax.jit(run)(keys(301)), many)
+    assert_same(
+        jax.vmap(run)(jax.random.key_data(keys(301)[:6].reshape(2, 3))),
+        element(many, np.arange(6).reshape(2, 3)),
+    )
+
+
+def test_records_are_the_shorter_runs():
+    recorded = jaxmdp.q_learning(keys(3), STORE, 1000, record=lambda q: {"q": q}, record_at=[0, 1, 77, 900])
+    assert_same(recorded.state, jaxmdp.q_learning(keys(3), STORE, 1000).state)
+    for index, steps in enumerate(recorded.record_steps):
+        shorter = jaxmdp.q_learning(keys(3), STORE, steps)
+        assert_array_equal(recorded.records["q"][:, index], shorter.q_values)
+        assert_array_equal(recorded.reward_curve[:, index], shorter.total_reward)
+
+
+def test_records_span_the_stretches_of_a_long_call():
+    def run():
+        return jaxmdp.q_learning(keys(64), STORE, 50_001, record=jnp.max, record_every=4096)
+
+    plain = run()
+    assert plain.records.shape == (64, 12)
+    assert_same(plain, jax.jit(run)())
+
+
+def test_error_and_loss_curves():
+    error, loss = jaxmdp.q_error(STORE), jaxmdp.policy_loss(STORE)
+    learned = jaxmdp.q_learning(
+        KEY, STORE, 10**5, record=lambda q: (error(q), loss(q)), record_at=jaxmdp.log_spaced(10**5, 6)
+    )
+    best = jaxmdp.solve(STORE)
+    assert learned.record_steps.tolist() == [1, 10, 100, 1000, 10**4, 10**5]
+    assert_allclose(learned.records[0][-1], np.abs(learned.q_values - best.q_values).max())
+    assert_allclose(
+        learned.records[1][-1], (best.values - jaxmdp.evaluate(STORE, learned.policy).values).max(), atol=1e-4
+    )
+
+
+def test_new_numbers_do_not_compile(no_compiling):
+    def run(seed, price, steps, rate):
+        store = jaxmdp.problems.retail_store(price=price)
+        options = {
+            "step_size": lambda n: rate / (1 + n),
+            "exploration": rate,
+            "record": lambda q: rate * q.max(),
+        }
+        return jaxmdp.q_learning(keys(2, seed), store, steps, **options)
+
+    run(0, 1.0, 200, 0.5)
+    with no_compiling():
+        run(1, 2.0, 300, 0.25)
+
+
+def test_memory_does_not_grow_with_the_steps():
+    def memory(steps):
+        compiled = jax.jit(lambda keys: jaxmdp.q_learning(keys, STORE, steps)).lower(keys(1024)).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert memory(10**7) <= memory(10**5) < 20e6
+
+
+def test_a_sweep_has_the_single_runs_on_its_axes():
+    def study(rate, epsilon, price):
+        store = jaxmdp.problems.retail_store(price=price)
+        return jaxmdp.q_learning(keys(2), store, 200, step_size=rate, exploration=epsilon).q_values
+
+    swept = jaxmdp.sweep(study, rate=[0.1, 0.5, 7.0], epsilon=np.array([0.2, 1.0]), price=[1, 2, 3, 4])
+    assert swept.shape == (3, 2, 4, 2, 16, 16)
+    assert_allclose(swept[1, 0, 2], study(0.5, 0.2, 3), rtol=1e-5, atol=1e-5)
+    assert np.isnan(swept[2]).all()
+    assert np.isfinite(swept[:2]).all()
+
+
+def test_the_loop_that_a_gpu_runs(monkeypatch):
+    expected = jaxmdp.q_learning(keys(5), STORE, 700).state
+    monkeypatch.setattr(loop, "on_cpu", lambda: False)
+    assert_same(
+        jaxmdp.q_learning(keys(5)[None, None], STORE, 700).state, element(expected, np.s_[None, None])
+    )
+
+
+SAVE_AND_RUN_ON = """
+import sys, jax, jaxmdp, orbax.checkpoint as orbax
+store = jaxmdp.problems.retail_store(discount=0.95)
+state = jaxmdp.q_learning(jax.random.split(jax.random.key(0), 64), store, 1234).state
+with orbax.StandardCheckpointer() as checkpointer:
+    checkpointer.save(sys.argv[1], state)
+print("saved", flush=True)
+jaxmdp.q_learning(state, store, 2e9, progress=True)
+"""
+
+
+def test_a_run_that_is_saved_interrupted_and_resumed(tmp_path):
+    command = [
+        sys.executable,
+        "-c",
+        "import signal; signal.signal(2, signal.default_int_handler)" + SAVE_AND_RUN_ON,
+    ]
+    with subprocess.Popen(
+        [*command, tmp_path / "run"], stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as process:
+        try:
+            assert process.stdout.readline() == b"saved\n"
+            shown = b""
+            while shown.count(b"steps/s") < 2:
+                shown += process.stderr.read1() or pytest.fail("The run ended by itself.")
+            process.send_signal(signal.SIGINT)
+            assert b"KeyboardInterrupt" in process.communicate(timeout=60)[1]
+        finally:
+            process.kill()
+
+    unbroken = jaxmdp.q_learning(keys(64), STORE, 5000)
+    with orbax.StandardCheckpointer() as checkpointer:
+        for target in (jaxmdp.q_learning(keys(64), STORE, 0).state, None):
+            saved = checkpointer.restore(tmp_path / "run", target)
+            assert_same(jaxmdp.q_learning(saved, STORE, 5000 - 1234), unbroken)
+
+
+def test_a_state_saved_by_the_first_release_continues():
+    agent = {"q": np.float32([[3]]), "visits": np.int32([[4]]), "average": None, "collected": np.float32(8)}
+    agent |= dict.fromkeys(["state", "action", "episode_steps"], np.int32(0)) | {
+        "collected_remainder": np.float32(0)
+    }
+    saved = {"key": np.uint32([1, 2]), "steps": np.int32(4), "agent": agent}
+    learned = jaxmdp.q_learning(
+        saved, jaxmdp.dense([[[1]]], [[2]], 0.5), 1, step_size=lambda n: 1 / n.clip(1)
+    )
+    assert (learned.values[0], learned.visits[0, 0], learned.total_reward, learned.state.steps) == (
+        3.125,
+        5,
+        10,
+        5,
+    )
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_seeds_shard_without_communication(axis_type):
+    sharding = NamedSharding(
+        jax.make_mesh((4,), ("seeds",), (axis_type,), devices=jax.devices("cpu")), PartitionSpec("seeds")
+    )
+    placed = jax.device_put(keys(512), sharding)
+
+    def run(keys):
+        return jaxmdp.q_learning(keys, STORE, 100, record=jnp.max, record_every=50)
+
+    expected, compiled = run(keys(512)), jax.jit(run).lower(placed).compile()
+    for learned in (run(placed), compiled(placed)):
+        assert learned.q_values.sharding.shard_shape((512, 16, 16)) == (128, 16, 16)
+        assert_same(learned, expected)
+    assert_same(run(run(placed).state), run(expected.state))
+    assert not any(
+        name in compiled.as_text() for name in ("all-gather", "all-reduce", "all-to-all", "collective-")
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"step_size": 2}, "step_size must be from 0 to 1"),
+        ({"step_size": lambda n: 1 / n}, "numbered 0, it is inf"),
+        ({"exploration": 10}, "from 0 to 1, but it is 10"),
+        ({"exploration": jaxmdp.boltzmann(-1)}, "temperature must be"),
+        ({"initial_q_values": np.nan}, "initial value of state 0, action 0 is nan"),
+        ({"initial_q_values": np.zeros(16)}, "must have shape"),
+        ({"episode_limit": 0}, "episode_limit must be"),
+        ({"record_at": [5, 3]}, "rising"),
+        ({"record_at": [11]}, "from 0 to 10"),
+        ({"path": "gpu"}, "path must be one of"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(ValueError, match=message):
+        jaxmdp.q_learning(KEY, STORE, 10, **options)
+
+
+def test_runs_that_cannot_work():
+    with pytest.raises(jaxmdp.SolveError, match="step size may be too large"):
+        jaxmdp.q_learning(KEY, STORE, 10_000, step_size=lambda n: 50.0)
+    with pytest.raises(MemoryError, match="record less"):
+        jaxmdp.q_learning(keys(4096), STORE, 10**6, record=lambda q: q, record_every=1)
+    with pytest.raises(ValueError, match="another kind of run"):
+        jaxmdp.double_q_learning(jaxmdp.q_learning(KEY, STORE, 10).state, STORE, 10)
+    with pytest.raises(TypeError, match=r"jaxmdp\.evaluate"):
+        jax.grad(
+            lambda rate: jaxmdp.q_learning(KEY, jaxmdp.problems.retail_store(demand_rate=rate), 10).values[0]
+        )(0.1)
