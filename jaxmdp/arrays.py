@@ -55,6 +55,15 @@ def pick(table: Array, actions: Array) -> Array:
     return lookup(table, jnp.arange(len(table), dtype=jnp.int32), actions)
 
 
+def choose_rows(table: Array, actions: Array) -> Array:
+    """`[n, S, 1, width]` from `[n, S, A, width]`, at each state's action."""
+    count, num_states, num_actions, width = table.shape
+    rows = (jnp.arange(count * num_states).reshape(count, -1) * num_actions + actions).ravel()
+    flat = table.reshape(-1, width) if width > 1 else table.ravel()
+    # Gathered straight into axes of length 1, the result gets a layout that XLA then copies.
+    return lax.optimization_barrier(take(flat, rows)).reshape(count, num_states, 1, width)
+
+
 def magnitude(x: Array) -> Array:
     return jnp.abs(x).max()
 

@@ -4,7 +4,7 @@ import jax
 import pytest
 from hypothesis import settings
 
-from jaxmdp.models import events
+from jaxmdp.models import dynamics, events
 
 jax.config.update("jax_num_cpu_devices", 4)
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -28,7 +28,7 @@ def form(request, monkeypatch):
     """A "streamed" model takes the path of an event model that is too large to tabulate."""
     if request.param == "streamed":
         monkeypatch.setattr(events, "_MAX_TABLE", 0)
-        monkeypatch.setattr(events, "_CPU_CHUNK", 100)
+        monkeypatch.setattr(dynamics, "_CPU_CHUNK", 100)
     return request.param
 
 

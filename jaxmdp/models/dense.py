@@ -7,16 +7,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import PartitionSpec
 
-from jaxmdp.arrays import contract, split_last_axis, take
+from jaxmdp.arrays import choose_rows, contract, split_last_axis
 from jaxmdp.inputs import as_floats
 from jaxmdp.models.assembly import Masks, assemble, build_model
 from jaxmdp.models.categorical import categorical
 from jaxmdp.models.checks import Fault, checked
 from jaxmdp.models.mdp import MDP
 from jaxmdp.models.options import arrange, as_rewards
-from jaxmdp.models.rows import RowSummary, average_rewards, finite_part, normalise
-from jaxmdp.models.storage import Storage, TableSampler
+from jaxmdp.models.rows import RowSummary, average_rewards, by_outcome, finite_part, normalise
+from jaxmdp.models.storage import RowFunction, Storage, TableSampler
 
 _FLOAT32_BLOCK = 128
 
@@ -30,15 +31,16 @@ class DenseStorage(Storage):
 
     blocks: Array  # [blocks, S, A, width]
     rewards: Array  # as passed
+    num_states: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def of(cls, transitions: Array, rewards: Array) -> "DenseStorage":
         num_blocks = -(-len(transitions) // _FLOAT32_BLOCK) if transitions.dtype == jnp.float32 else 1
-        return cls(jnp.moveaxis(split_last_axis(transitions, num_blocks), 2, 0), rewards)
+        return cls(jnp.moveaxis(split_last_axis(transitions, num_blocks), 2, 0), rewards, len(transitions))
 
     @property
     def num_outcomes(self) -> int:
-        return self.blocks.shape[-3]
+        return self.num_states
 
     @property
     def pays_by_outcome(self) -> bool:
@@ -54,10 +56,20 @@ class DenseStorage(Storage):
         partial_sums = contract("bsat,bt->bsa", self.blocks, split_last_axis(values, len(self.blocks)))
         return lax.optimization_barrier(partial_sums).sum(0)
 
+    def map_rows(self, function: RowFunction) -> Any:
+        matrix = self.matrix()
+        return function(
+            lax.broadcasted_iota(jnp.int32, matrix.shape, 2), matrix, by_outcome(self.rewards, matrix)
+        )
+
+    def by_state(self, axis: Any) -> tuple[Storage, Storage]:
+        specs: dict[str, Any] = {"blocks": PartitionSpec(None, axis), "rewards": PartitionSpec(axis)}
+        return self, dataclasses.replace(self, **specs)
+
     def restrict(self, actions: Array) -> "DenseStorage":
-        num_blocks, num_states, num_actions, width = self.blocks.shape
-        rows = jnp.arange(num_blocks * num_states).reshape(num_blocks, -1, 1) * num_actions + actions[:, None]
-        return DenseStorage(take(self.blocks.reshape(-1, width), rows), self.rewards)
+        return dataclasses.replace(
+            self, blocks=choose_rows(self.blocks, actions), rewards=self.rewards[:, :1]
+        )
 
     def matrix(self) -> Array:
         return jnp.moveaxis(self.blocks, 0, 2).reshape(*self.blocks.shape[1:3], -1)[..., : self.num_outcomes]

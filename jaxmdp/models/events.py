@@ -8,65 +8,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import PartitionSpec
 
-from jaxmdp.arrays import float_type, on_cpu, partial_jvp, take
-from jaxmdp.capture import Captured, capture, scalar
+from jaxmdp.arrays import float_type, partial_jvp, take
+from jaxmdp.capture import capture, scalar
 from jaxmdp.inputs import as_array, as_count, as_floats, as_indices
 from jaxmdp.memory import require_memory
 from jaxmdp.models.assembly import Masks, assemble, build_model
 from jaxmdp.models.categorical import Categorical, categorical, cumulative_table
 from jaxmdp.models.checks import Fault, checked
+from jaxmdp.models.dynamics import Dynamics, Groups, Pairs, group_size
 from jaxmdp.models.mdp import MDP
-from jaxmdp.models.rows import RowSummary, average_rewards, find_strays, normalise, safe_indices
+from jaxmdp.models.rows import RowSummary, average_rewards, normalise, safe_indices, summarise
 from jaxmdp.models.sparse import SparseStorage
-from jaxmdp.models.storage import Sampler, Storage
+from jaxmdp.models.storage import RowFunction, Sampler, Storage
 
-# Outcomes computed at once: a CPU wants them in its cache, and a GPU wants few launches.
-_CPU_CHUNK, _GPU_CHUNK = 2**18, 2**26
-# Up to this many outcomes, reading a table beats calling `step` again.
-_MAX_TABLE = 2**22
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Dynamics:
-    """The user's functions and what they read."""
-
-    params: Any
-    step: Captured
-    probabilities: Captured | Array
-    num_states: int = dataclasses.field(metadata={"static": True})
-    num_actions: int = dataclasses.field(metadata={"static": True})
-    num_events: int = dataclasses.field(metadata={"static": True})
-
-    def outcomes(self, state: Array, action: Array) -> tuple[Array, Array]:
-        events = jnp.arange(self.num_events, dtype=jnp.int32)
-        return jax.vmap(self.step, (None, None, None, 0))(self.params, state, action, events)
-
-    def chances(self, state: Array, action: Array) -> Array:
-        """The events' probabilities, not yet normalised."""
-        if isinstance(self.probabilities, Captured):
-            return self.probabilities(self.params, state, action)
-        return self.probabilities
-
-    def map_pairs(self, function: Callable[[Array, Array], Any], actions: Array | None = None) -> Any:
-        """`function(state, action)` stacked as `[S, A]`, or as `[S, 1]` for one action in each state."""
-        choices = jnp.arange(self.num_actions, dtype=jnp.int32)
-
-        # Checkpointed, so that a derivative stores no chunk's outcomes either.
-        @jax.checkpoint
-        @jax.vmap
-        def rows(state: Array) -> Any:
-            row = choices if actions is None else take(actions, state)[None]
-            return jax.vmap(function, (None, 0))(state, row)
-
-        work = self.num_states * (self.num_actions if actions is None else 1) * self.num_events
-        num_chunks = min(-(-work // (_CPU_CHUNK if on_cpu() else _GPU_CHUNK)), self.num_states)
-        states = jnp.arange(self.num_states, dtype=jnp.int32)
-        if num_chunks == 1:
-            return rows(states)
-        chunks = jnp.pad(states, (0, -self.num_states % num_chunks), "edge").reshape(num_chunks, -1)
-        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: self.num_states], lax.map(rows, chunks))
+# Up to this many outcomes, reading a table beats calling `step` again. So it does for rows this short.
+_MAX_TABLE, _SHORT_ROW = 2**22, 4
+# The most successors that are kept for one policy, and how many events are then summed in one pass.
+_MAX_KEPT, _KEPT_GROUP = 2**25, 6
 
 
 @jax.tree_util.register_dataclass
@@ -76,7 +36,9 @@ class EventStorage(Storage):
 
     dynamics: Dynamics
     live: Array  # [S, A]
+    states: Array | None = None  # whose rows these are: all, unless `by_state` has listed them
     actions: Array | None = None  # set by `restrict`
+    groups: Groups | None = None  # set by `coarsened`
 
     @property
     def num_outcomes(self) -> int:
@@ -86,35 +48,105 @@ class EventStorage(Storage):
     def pays_by_outcome(self) -> bool:
         return True
 
-    def _map_live_rows(self, function: Callable[[Array, Array, Array], Any]) -> Any:
-        """`function(successors, probabilities, rewards)` for each row.
+    @property
+    def roundings(self) -> int:
+        # A solve skips events that weigh one rounding in all.
+        return self.num_outcomes + 2
+
+    def _counted(self, state: Array, action: Array) -> tuple[Array, Array]:
+        """This pair if it counts, and otherwise one that does.
 
         The user's functions may give NaN for a pair that does not count, which no mask afterwards would
-        keep out of a derivative. Such a pair borrows the numbers of one that counts.
+        keep out of a derivative.
         """
-        dynamics = self.dynamics
         spare_state = self.live.any(1).argmax().astype(jnp.int32)
-        spare = spare_state, take(self.live, spare_state).argmax().astype(jnp.int32)
+        spare_action = take(self.live, spare_state).argmax().astype(jnp.int32)
+        live = take(self.live, (state, action))
+        return jnp.where(live, state, spare_state), jnp.where(live, action, spare_action)
 
-        def row(state: Array, action: Array) -> Any:
-            live = take(self.live, (state, action))
-            pair = jnp.where(live, state, spare[0]), jnp.where(live, action, spare[1])
-            successors = safe_indices(dynamics.outcomes(state, action)[0], dynamics.num_states)
-            return function(successors, normalise(dynamics.chances(*pair))[0], dynamics.outcomes(*pair)[1])
+    def map_rows(self, function: RowFunction) -> Any:
+        dynamics = self.dynamics
 
-        return dynamics.map_pairs(row, self.actions)
+        def row(*pair: Array) -> Any:
+            counted = self._counted(*pair)
+            successors = safe_indices(dynamics.outcomes(*pair)[0], dynamics.num_states)
+            return function(
+                successors, normalise(dynamics.chances(*counted))[0], dynamics.outcomes(*counted)[1]
+            )
+
+        return dynamics.map_pairs(row, self._pairs)
+
+    @property
+    def _pairs(self) -> Pairs:
+        return self.dynamics.pairs(self.states, self.actions)
+
+    def _fold(self, add: Callable[[Array, Array, Array], Array], total: Array) -> Array:
+        """Folds `add(total, successors, chances)` over groups of events whose probabilities all pairs share."""
+        groups = self.groups or self.dynamics.group_events(group_size(self._pairs))
+
+        def add_group(total: Array, i: Array) -> Array:
+            if groups.successors is None:
+                successors = self.dynamics.successors(self._pairs, take(groups.events, i))
+            else:
+                successors = take(groups.successors, i)
+            return add(total, successors, take(groups.chances, i)[:, None, None])
+
+        return groups.fold(add_group, total)
 
     def expect(self, values: Array) -> Array:
-        return self._map_live_rows(lambda successors, chances, _: (chances * take(values, successors)).sum())
+        if not self.dynamics.shares_probabilities:
+            return self.map_rows(lambda successors, chances, _: (chances * take(values, successors)).sum())
+
+        def add(total: Array, successors: Array, chances: Array) -> Array:
+            if len(chances) > _KEPT_GROUP:
+                return total + (chances * take(values, successors)).sum(0)
+            return sum((chance * take(values, row) for chance, row in zip(chances, successors)), total)
+
+        return self._fold(add, jnp.zeros(self._pairs.shape, values.dtype))
+
+    def spread(self, weights: Array, values: Array) -> Array:
+        if not self.dynamics.shares_probabilities:
+            return super().spread(weights, values)
+
+        def add(total: Array, successors: Array, chances: Array) -> Array:
+            return total.at[successors].add(
+                chances * weights, mode="promise_in_bounds", wrap_negative_indices=False
+            )
+
+        return self._fold(add, jnp.zeros_like(values))
 
     def expected_rewards(self) -> Array:
-        return self._map_live_rows(lambda _, chances, rewards: average_rewards(chances, rewards)[0])
+        """Those of a model that has passed its checks."""
+        return self.map_rows(lambda _, chances, rewards: average_rewards(chances, rewards)[0])
 
     def restrict(self, actions: Array) -> "EventStorage":
         return dataclasses.replace(self, actions=actions)
 
+    def coarsened(self, mass: Array | float) -> Storage:
+        dynamics, pairs = self.dynamics, self._pairs
+        if not dynamics.shares_probabilities:
+            return self
+        if self.actions is None or len(self.actions) * self.num_outcomes > _MAX_KEPT:
+            return dataclasses.replace(self, groups=dynamics.group_events(group_size(pairs), mass))
+        # A policy is swept many times, so its successors are worth keeping.
+        groups = dynamics.group_events(max(group_size(pairs), _KEPT_GROUP), mass)
+        table = jnp.zeros((*groups.events.shape, *pairs.shape), jnp.int32)
+        table = groups.fold(
+            lambda kept, i: kept.at[i].set(dynamics.successors(pairs, take(groups.events, i))), table
+        )
+        return dataclasses.replace(self, groups=groups._replace(successors=table))
+
+    def by_state(self, axis: Any) -> tuple[Storage, Storage]:
+        listed = dataclasses.replace(self, states=self._pairs.states)
+
+        def spec(path: Any, _: Any) -> PartitionSpec:
+            place = {".states": (axis,), ".actions": (axis,), ".groups.successors": (None, None, axis)}
+            return PartitionSpec(*place.get(jax.tree_util.keystr(path), ()))
+
+        return listed, jax.tree.map_with_path(spec, listed)
+
     def tabulate(self) -> SparseStorage:
-        return SparseStorage.of(*self._map_live_rows(lambda *row: row))
+        return SparseStorage.of(*self.map_rows(lambda *row: row))
 
     def matrix(self) -> Array:
         return self.tabulate().matrix()
@@ -124,13 +156,13 @@ class EventStorage(Storage):
 
     @property
     def _is_small(self) -> bool:
-        return self.live.size * self.num_outcomes <= _MAX_TABLE
+        return self.live.size * self.num_outcomes <= _MAX_TABLE or self.num_outcomes <= _SHORT_ROW
 
     def for_planning(self) -> Storage:
         return self.tabulate().for_planning() if self._is_small else self
 
     def sampler(self) -> Sampler:
-        if not isinstance(self.dynamics.probabilities, Captured):
+        if self.dynamics.shares_probabilities:
             return EventSampler(self.dynamics, categorical(normalise(self.dynamics.probabilities)[0]))
         return self.tabulate().sampler() if self._is_small else EventSampler(self.dynamics, None)
 
@@ -249,13 +281,11 @@ def as_transition(result: Any) -> tuple[Array, Array]:
 def _read_rows(dynamics: Dynamics, masks: Masks) -> tuple[dict[str, Any], list[Fault]]:
     frozen = lax.stop_gradient(dynamics)
 
-    def summarise(state: Array, action: Array) -> RowSummary:
-        successors, rewards = frozen.outcomes(state, action)
-        chances, mass = normalise(frozen.chances(state, action))
-        strays = find_strays(successors, chances, dynamics.num_states)
-        return RowSummary(mass, *average_rewards(chances, rewards), strays)
+    def row(*pair: Array) -> RowSummary:
+        successors, rewards = frozen.outcomes(*pair)
+        return summarise(successors, frozen.chances(*pair), rewards, dynamics.num_states)[1]
 
-    summary = frozen.map_pairs(summarise)
+    summary = frozen.map_pairs(row, frozen.pairs())
     allowed, terminal = masks.resolve(summary.rewards)
     storage = EventStorage(dynamics, allowed & ~terminal[:, None])
     rewards = _differentiable_rewards(summary.rewards, storage)

@@ -158,6 +158,9 @@ class MDP:
         roundings = self.roundings._replace(probability=self.roundings.probability + merged)
         return dataclasses.replace(self, storage=storage, roundings=roundings)
 
+    def coarsened(self, mass: Array | float) -> "MDP":
+        return dataclasses.replace(self, storage=self.storage.coarsened(mass))
+
     def expect(self, values: Array) -> Array:
         """The expected next value `[S, A]`, 0 where the row does not count."""
         return jnp.where(self.live, self.storage.expect(values), 0)
@@ -220,6 +223,17 @@ class Chain:
     def expect(self, values: Array) -> Array:
         expected = self.storage.expect(values)
         return expected[:, 0] if self.weights is None else (self.weights * expected).sum(1)
+
+    def spread(self, mass: Array) -> Array:
+        """The transpose of `expect`: where the mass in each state is one step later."""
+        return self.storage.spread(mass[:, None] * (1 if self.weights is None else self.weights), mass)
+
+    def jumps(self) -> tuple[Array, Array]:
+        """In a chain of width 1, each state's successor and its weight."""
+        successors, chances = self.storage.map_rows(
+            lambda successors, chances, _: (successors[..., 0], chances[..., 0])
+        )
+        return successors[:, 0], (chances if self.weights is None else chances * self.weights)[:, 0]
 
     def matrix(self) -> Array:
         if self.weights is None:

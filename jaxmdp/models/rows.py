@@ -68,6 +68,20 @@ def finite_part(rewards: Array) -> Array:
     return stand_in(rewards, jnp.isfinite(rewards), 0)
 
 
+def by_outcome(rewards: Array, like: Array) -> Array:
+    """A finite reward for each outcome of `like`."""
+    return jnp.broadcast_to(
+        finite_part(rewards if rewards.ndim == like.ndim else rewards[..., None]), like.shape
+    )
+
+
+def summarise(successors: Array, given: Array, rewards: Array, num_states: int) -> tuple[Array, RowSummary]:
+    """Normalised probabilities, and the summary of rows that list their successors."""
+    probabilities, mass = normalise(given)
+    strays = find_strays(successors, probabilities, num_states)
+    return probabilities, RowSummary(mass, *average_rewards(probabilities, rewards), strays)
+
+
 def average_rewards(probabilities: Array, rewards: Array) -> tuple[Array, Array]:
     """Each row's expected reward and its cancellation. Rewards without an outcome axis pass through."""
     if rewards.ndim < probabilities.ndim:

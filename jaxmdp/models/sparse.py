@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import PartitionSpec
 
-from jaxmdp.arrays import take
+from jaxmdp.arrays import choose_rows, take
 from jaxmdp.inputs import as_floats, as_indices, require_shape
 from jaxmdp.models.assembly import Masks, assemble, build_model
 from jaxmdp.models.categorical import categorical
@@ -16,8 +17,8 @@ from jaxmdp.models.checks import Fault, checked
 from jaxmdp.models.dense import DenseStorage
 from jaxmdp.models.mdp import MDP
 from jaxmdp.models.options import arrange, as_rewards
-from jaxmdp.models.rows import RowSummary, average_rewards, find_strays, finite_part, normalise, safe_indices
-from jaxmdp.models.storage import Storage, TableSampler
+from jaxmdp.models.rows import average_rewards, by_outcome, finite_part, safe_indices, summarise
+from jaxmdp.models.storage import RowFunction, Storage, TableSampler
 
 _UNROLL = 16
 # Up to this many states and outcomes a matrix product beats gathering, and compiles faster.
@@ -67,11 +68,23 @@ class SparseStorage(Storage):
             return tail
         return lax.scan(lambda s, k: (s + total(k, _UNROLL), None), tail, _UNROLL * jnp.arange(groups))[0]
 
+    def map_rows(self, function: RowFunction) -> Any:
+        successors, probabilities = (
+            jnp.moveaxis(self.successors, 0, 2),
+            jnp.moveaxis(self.probabilities, 0, 2),
+        )
+        return function(successors, probabilities, by_outcome(self.rewards, successors))
+
+    def by_state(self, axis: Any) -> tuple[Storage, Storage]:
+        specs: Any = PartitionSpec(None, axis), PartitionSpec(None, axis), PartitionSpec(axis)
+        return self, SparseStorage(*specs)
+
     def restrict(self, actions: Array) -> "SparseStorage":
         def chosen(table: Array) -> Array:
-            return jnp.take_along_axis(table, actions[None, :, None], 2, mode="promise_in_bounds")
+            return choose_rows(table[..., None], actions)[..., 0]
 
-        return SparseStorage(chosen(self.successors), chosen(self.probabilities), self.rewards)
+        # Nothing reads a chain's rewards.
+        return SparseStorage(chosen(self.successors), chosen(self.probabilities), self.rewards[:, :1])
 
     def matrix(self) -> Array:
         return self._by_successor(self.probabilities)
@@ -152,7 +165,5 @@ def sparse(
 @checked
 def _read_rows(tables: tuple[Array, Array, Array], masks: Masks) -> tuple[dict[str, Any], list[Fault]]:
     successors, given, rewards = tables
-    probabilities, mass = normalise(given)
-    strays = find_strays(successors, probabilities, len(successors))
-    summary = RowSummary(mass, *average_rewards(probabilities, rewards), strays)
+    probabilities, summary = summarise(successors, given, rewards, len(successors))
     return assemble(SparseStorage.of(successors, probabilities, rewards), summary, masks)

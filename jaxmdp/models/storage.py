@@ -2,13 +2,18 @@
 
 import abc
 import dataclasses
+from collections.abc import Callable
 from typing import Any, ClassVar, Protocol
 
 import jax
+import numpy as np
 from jax import Array
 
 from jaxmdp.arrays import lookup
 from jaxmdp.models.categorical import Categorical
+
+
+RowFunction = Callable[[Array, Array, Array], Any]
 
 
 class Sampler(Protocol):
@@ -43,6 +48,20 @@ class Storage(abc.ABC):
     def expect(self, values: Array) -> Array:
         """The expected next value, `[S, A]`. Linear in `values`."""
 
+    def spread(self, weights: Array, values: Array) -> Array:
+        """The transpose of `expect`: where weights `[S, A]` land, shaped like `values`."""
+        return jax.linear_transpose(self.expect, values)(weights)[0]
+
+    @abc.abstractmethod
+    def map_rows(self, function: RowFunction) -> Any:
+        """`function(successors, probabilities, rewards)` as `[S, A]`. It reduces the last axis of all three."""
+
+    def outcomes(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """On the host, each possible outcome's pair (as `state * A + action`), successor and probability."""
+        successors, probabilities = jax.device_get(self.map_rows(lambda *row: row[:2]))
+        states, actions, _ = places = np.nonzero(probabilities)
+        return states * probabilities.shape[1] + actions, successors[places], probabilities[places]
+
     @abc.abstractmethod
     def restrict(self, actions: Array) -> "Storage":
         """The transitions with one action left in each state."""
@@ -65,6 +84,14 @@ class Storage(abc.ABC):
     def for_planning(self) -> "Storage":
         """The same transitions in the form that is fastest for many calls of `expect`."""
         return self
+
+    def coarsened(self, mass: Array | float) -> "Storage":
+        """A form that may skip outcomes which hold this much probability in all. It has no derivatives."""
+        return self
+
+    def by_state(self, axis: Any) -> tuple["Storage", "Storage"]:
+        """This form, ready to be cut into ranges of states, and a `PartitionSpec` over `axis` for each leaf."""
+        raise ValueError(f"This model ({self.form}) cannot be sharded, or already is.")
 
 
 @jax.tree_util.register_dataclass

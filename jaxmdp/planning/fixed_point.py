@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmdp.arrays import is_traced, magnitude, stand_in, when
+from jaxmdp.arrays import is_traced, magnitude, stand_in, unit_roundoff, when
 from jaxmdp.inputs import as_count, as_number
 from jaxmdp.memory import require_memory
 from jaxmdp.models.mdp import MDP
@@ -138,6 +138,7 @@ def _search(
     mdp: MDP, choice: Choice, settings: tuple[Controls, Array], *, method: Method, history: int, strict: bool
 ) -> tuple[Answer, Report]:
     (start, tol, limit, _), refusal = settings
+    mdp = mdp.coarsened(unit_roundoff(mdp.dtype))
     refused = refusal != Status.CONVERGED
     tol = None if tol is None else jnp.asarray(tol, mdp.dtype)
     limit = default_max_iterations(mdp) if limit is None else jnp.asarray(limit).astype(jnp.int32)

@@ -8,13 +8,13 @@ chain mixes and not on the discount. Then `v = z + discount * z[-1] / (1 - disco
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import magnitude, when
+from jaxmdp.arrays import contract, magnitude, take, when
 from jaxmdp.memory import require_memory
 from jaxmdp.models.mdp import MDP, Chain
 
@@ -24,6 +24,9 @@ EVALUATIONS = ("direct", "iterative", "krylov")
 _ALWAYS_DIRECT, _SOMETIMES_DIRECT = 64, 3000
 _TINY = 24
 _KRYLOV_STEPS = 100
+# A block of 12 sweeps turns the periods 2, 3, 4 and 6 into one slow mode.
+_BLOCK, _LONGEST_BLOCK, _DEPTH = 12, 192, 3
+_MAX_DOUBLINGS = 48
 
 
 def floats_freely(mdp: MDP) -> Array | bool:
@@ -40,6 +43,8 @@ class System:
     discount: Array
     deflated: Array | bool
     transposed: bool = dataclasses.field(default=False, metadata={"static": True})
+    # Staying put half the time halves `z - apply(z)`, and lets sweeps converge on a periodic chain.
+    lazy: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @classmethod
     def of(cls, mdp: MDP, policy: Array) -> "System":
@@ -55,8 +60,13 @@ class System:
 
     def apply(self, z: Array) -> Array:
         if self.transposed:
-            return jax.linear_transpose(self.transpose.apply, z)(z)[0]
-        return self.discount * self.chain.expect(z) - self.drift(z)
+            moved = (self.discount * self.chain.spread(z)).at[-1].add(-self.drift(z.sum(keepdims=True)))
+        else:
+            moved = self.discount * self.chain.expect(z) - self.drift(z)
+        return (z + moved) / 2 if self.lazy else moved
+
+    def coarsened(self, mass: Array | float) -> "System":
+        return dataclasses.replace(self, chain=Chain(self.chain.storage.coarsened(mass), self.chain.weights))
 
     def size(self, z: Array) -> Array:
         """The norm that a step of the chain cannot increase."""
@@ -69,7 +79,7 @@ class System:
         matrix = jnp.eye(len(transitions), dtype=transitions.dtype) - self.discount * (
             transitions - last_column
         )
-        return matrix.T if self.transposed else matrix
+        return (matrix.T if self.transposed else matrix) / (2 if self.lazy else 1)
 
 
 class Goal(NamedTuple):
@@ -95,13 +105,18 @@ def solve_system(system: System, b: Array, goal: Goal, evaluation: str | None) -
         return _factorise(system, start)
     if evaluation == "krylov":
         return _krylov(system, start, goal)
-    if evaluation == "iterative" or len(b) > _SOMETIMES_DIRECT:
+    if evaluation == "iterative":
         return _sweep(system, start, goal)
-    # Sweeping for as long as a factorisation would take, and then factorising, is never far from the best.
-    allowance = 8 + len(b) ** 2 // (100 * system.chain.width)
-    tried = _sweep(system, start, goal._replace(max_sweeps=jnp.minimum(goal.max_sweeps, allowance)))
-    slow = (tried.sweeps == allowance) & (system.size(tried.residual) > system.size(b) / 1000)
-    return when(slow & ~_met(system, tried, goal), lambda attempt: _factorise(system, attempt), tried)
+    # Sweeping for as long as an exact method would take, and then using that, is never far from the best.
+    if system.chain.width == 1 and not system.lazy:
+        exact, allowance = _double, 4 * _BLOCK
+    elif len(b) <= _SOMETIMES_DIRECT:
+        exact, allowance = _factorise, 8 + len(b) ** 2 // (100 * system.chain.width)
+    else:
+        return _accelerate(system, start, goal)
+    tried = _accelerate(system, start, goal._replace(max_sweeps=jnp.minimum(goal.max_sweeps, allowance)))
+    slow = (tried.sweeps >= allowance) & (system.size(tried.residual) > system.size(b) / 1000)
+    return when(slow & ~_met(system, tried, goal), functools.partial(exact, system), tried)
 
 
 def _met(system: System, attempt: Attempt, goal: Goal) -> Array:
@@ -121,8 +136,13 @@ def _factorise(system: System, attempt: Attempt) -> Attempt:
         f"Direct evaluation of {len(b):,} states",
         'Use evaluation="iterative" or "krylov", or leave the choice to the solver.',
     )
-    solve = _eliminate if len(b) <= _TINY else jnp.linalg.solve
-    return Attempt(attempt.solution + solve(system.matrix(), b), jnp.zeros_like(b), attempt.sweeps + 1)
+    if len(b) <= _TINY:
+        z = _eliminate(system.matrix(), b)
+    else:
+        # LAPACK reads columns. Handed rows as columns, it spares every sweep's chain a copy in that layout.
+        rows = dataclasses.replace(system, transposed=False).matrix()
+        z = jax.scipy.linalg.lu_solve(jax.scipy.linalg.lu_factor(rows.T), b, trans=int(not system.transposed))
+    return Attempt(attempt.solution + z, jnp.zeros_like(b), attempt.sweeps + 1)
 
 
 def _eliminate(matrix: Array, b: Array) -> Array:
@@ -140,15 +160,75 @@ def _eliminate(matrix: Array, b: Array) -> Array:
     return lax.fori_loop(0, len(b), clear_column, jnp.concatenate([matrix, b[:, None]], 1))[:, -1]
 
 
+def _double(system: System, attempt: Attempt) -> Attempt:
+    """Where each state has one successor, k rounds of jumping twice as far do the work of 2**k sweeps."""
+    successors, weights = system.chain.jumps()
+    shrink = jnp.where(system.deflated, system.discount, 0)
+
+    def jump(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        z, successors, weights, rounds = carry
+        z = z.at[successors].add(weights * z) if system.transposed else z + weights * take(z, successors)
+        return z, take(successors, successors), weights * take(weights, successors), rounds + 1
+
+    def reaches_further(carry: tuple[Array, ...]) -> Array:
+        return (carry[2].max() > jnp.finfo(weights.dtype).eps) & (carry[3] < _MAX_DOUBLINGS)
+
+    # The jumps solve the system as it is before deflation.
+    b = attempt.residual
+    b = b.at[-1].add(-shrink * b.sum()) if system.transposed else b
+    z = lax.while_loop(reaches_further, jump, (b, successors, system.discount * weights, jnp.int32(0)))[0]
+    z = z if system.transposed else z - shrink * z[-1]
+    return Attempt(attempt.solution + z, jnp.zeros_like(z), attempt.sweeps + 1)
+
+
+def _one_sweep(system: System, attempt: Attempt) -> Attempt:
+    return Attempt(attempt.solution + attempt.residual, system.apply(attempt.residual), attempt.sweeps + 1)
+
+
 def _sweep(system: System, attempt: Attempt, goal: Goal) -> Attempt:
     """Sums `b + apply(b) + ...`. The terms shrink with their own rounding, so this never stalls."""
+    return _repeat(functools.partial(_one_sweep, system), system, attempt, goal)
 
-    def sweep(attempt: Attempt) -> Attempt:
-        return Attempt(
-            attempt.solution + attempt.residual, system.apply(attempt.residual), attempt.sweeps + 1
-        )
 
-    return _repeat(sweep, system, attempt, goal)
+def _accelerate(system: System, attempt: Attempt, goal: Goal) -> Attempt:
+    """Sweeps, and if that is slow, Anderson acceleration over blocks of sweeps.
+
+    Closed classes and short periods make a few slow modes, which a block leaves almost alone. The mix of
+    the last blocks that best cancels the residual is taken only if it halves it, so nothing gets slower.
+    """
+    attempt = _sweep(system, attempt, goal._replace(max_sweeps=jnp.minimum(goal.max_sweeps, _BLOCK)))
+
+    def block(carry: tuple[Attempt, list[Any], Array]) -> tuple[Attempt, list[Any], Array]:
+        before, earlier, length = carry
+        # At size 1, no square underflows.
+        size = system.size(before.residual)
+        b = before.residual / size
+
+        def sweep(z: Array) -> Array:
+            return b + system.apply(z)
+
+        step = lax.fori_loop(jnp.int32(0), length - 1, lambda _, z: sweep(z), b)
+        left = sweep(step) - step
+        blocks = [(step, b - left), *earlier]
+        effects = jnp.stack([*(effect for _, effect in blocks), left])
+        products = contract("is,js->ij", effects[:-1], effects)
+        ridge = jnp.diag(jnp.diag(products)) * (100 * jnp.finfo(size.dtype).eps) + 1e-30 * jnp.eye(_DEPTH)
+        shares = _eliminate(products[:, :-1] + ridge, products[:, -1])
+        extra, cancelled = (sum(share * part[i] for share, part in zip(shares, blocks)) for i in (0, 1))
+        helps = system.size(left - cancelled) < system.size(left) / 2
+        step, left = jnp.where(helps, step + extra, step), jnp.where(helps, left - cancelled, left)
+        after = Attempt(before.solution + size * step, size * left, before.sweeps + length)
+        # Where mixing does not help, longer blocks make its cost vanish.
+        slow = ~helps & (system.size(left) > 1 / 2) & (after.sweeps > (_DEPTH + 1) * _BLOCK)
+        return after, blocks[:-1], jnp.where(slow, jnp.minimum(2 * length, _LONGEST_BLOCK), length)
+
+    def unfinished(carry: tuple[Attempt, list[Any], Array]) -> Array:
+        return ~_met(system, carry[0], goal) & (carry[0].sweeps < goal.max_sweeps)
+
+    nothing = jnp.zeros_like(attempt.solution)
+    return lax.while_loop(
+        unfinished, block, (attempt, [(nothing, nothing)] * (_DEPTH - 1), jnp.int32(_BLOCK))
+    )[0]
 
 
 def _krylov(system: System, attempt: Attempt, goal: Goal) -> Attempt:

@@ -12,9 +12,11 @@ from jaxmdp.planning.iteration import Progress, Step
 from jaxmdp.planning.linear import EVALUATIONS, Goal, System, solve_system
 from jaxmdp.planning.stopping import Frame, default_max_iterations
 
-# A partial evaluation ends once its residual has fallen this far, or after this many backups' worth of sweeps.
+# A partial evaluation ends once its residual has fallen this far, or after this many sweeps.
 _PARTIAL_REDUCTION = 20
-_PARTIAL_BACKUPS = 20
+_PARTIAL_SWEEPS = 400
+# It may also skip this much of each row's probability, or a hundredth of what the discount takes.
+_PARTIAL_MASS = 1e-4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,9 +40,8 @@ class PolicyStep:
         if self.partial:
             # A policy that may soon change deserves a backup's worth of sweeps, and then only a rough answer.
             patience = 2 + mdp.num_actions // system.chain.num_actions
-            goal = Goal(
-                goal.residual, _PARTIAL_BACKUPS * patience, patience, point.spread / _PARTIAL_REDUCTION
-            )
+            goal = Goal(goal.residual, _PARTIAL_SWEEPS, patience, point.spread / _PARTIAL_REDUCTION)
+            system = system.coarsened(jnp.minimum(mdp.complement / 100, _PARTIAL_MASS))
         attempt = solve_system(system, point.residual, goal, self.evaluation)
         correction = attempt.solution + attempt.residual
 

@@ -16,7 +16,7 @@ def solve_accurately(
     system: System, b: Array, accuracy: Array, max_sweeps: Array, evaluation: str | None
 ) -> Array:
     """Solves `z = b + system.apply(z)` to a residual of `accuracy` times `b`, or to rounding."""
-    frozen = lax.stop_gradient(system)
+    frozen = lax.stop_gradient(system).coarsened(unit_roundoff(b.dtype))
     refine = functools.partial(
         _refine, accuracy=lax.stop_gradient(accuracy), max_sweeps=max_sweeps, evaluation=evaluation
     )

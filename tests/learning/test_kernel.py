@@ -74,7 +74,9 @@ def launch_on_the_host(run_seed, packed, inputs, count):
 
 @pytest.mark.parametrize("name", RUNS)
 def test_the_warps_program_gives_the_scans_run(name, any_device, monkeypatch):
-    monkeypatch.setattr(kernel, "launch", jax.jit(launch_on_the_host, static_argnums=0))
+    monkeypatch.setattr(kernel, "launch", launch_on_the_host)
+    # The host's references cannot pass through the derivative rule.
+    monkeypatch.setattr(loop, "_kernel_steps", kernel.kernel_steps)
     learned = RUNS[name](keys(6), 2000, path="kernel")
     assert learned.path == "kernel"
     assert_same_run(learned, RUNS[name](keys(6), 2000))

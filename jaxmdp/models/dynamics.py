@@ -1,0 +1,124 @@
+"""Running an event model's functions over many pairs, in memory that does not grow with the events."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmdp.arrays import on_cpu, take
+from jaxmdp.capture import Captured
+from jaxmdp.models.rows import normalise
+
+T = TypeVar("T")
+
+# Outcomes computed at once: a CPU wants them in its cache, and a GPU wants few launches.
+_CPU_CHUNK, _GPU_CHUNK = 2**18, 2**26
+# Events taken at once. A CPU is fastest with one, unless that leaves it under this many outcomes to work on.
+_CPU_MIN_OUTCOMES, _GPU_EVENTS = 2**12, 16
+
+
+class Pairs(NamedTuple):
+    states: Array  # [S]
+    actions: Array  # [A], or [S, 1] for one in each state
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.states), self.actions.shape[-1]
+
+    def map(self, function: Callable[[Array, Array], Any]) -> Any:
+        return jax.vmap(jax.vmap(function, (None, 0)), (0, 0 if self.actions.ndim == 2 else None))(*self)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Dynamics:
+    """The user's functions and what they read."""
+
+    params: Any
+    step: Captured
+    probabilities: Captured | Array
+    num_states: int = dataclasses.field(metadata={"static": True})
+    num_actions: int = dataclasses.field(metadata={"static": True})
+    num_events: int = dataclasses.field(metadata={"static": True})
+
+    @property
+    def shares_probabilities(self) -> bool:
+        return not isinstance(self.probabilities, Captured)
+
+    def pairs(self, states: Array | None = None, actions: Array | None = None) -> Pairs:
+        states = jnp.arange(self.num_states, dtype=jnp.int32) if states is None else states
+        return Pairs(
+            states, jnp.arange(self.num_actions, dtype=jnp.int32) if actions is None else actions[:, None]
+        )
+
+    def outcomes(self, state: Array, action: Array) -> tuple[Array, Array]:
+        events = jnp.arange(self.num_events, dtype=jnp.int32)
+        return jax.vmap(self.step, (None, None, None, 0))(self.params, state, action, events)
+
+    def chances(self, state: Any = None, action: Any = None) -> Array:
+        """The events' probabilities, not yet normalised."""
+        if isinstance(self.probabilities, Captured):
+            return self.probabilities(self.params, state, action)
+        return self.probabilities
+
+    def successors(self, pairs: Pairs, events: Array) -> Array:
+        """`[events, S, A]`. Those of outcomes that do not count may be strays, and are brought into range."""
+        found = jax.vmap(lambda event: pairs.map(lambda *pair: self.step(self.params, *pair, event)[0]))(
+            events
+        )
+        return jnp.clip(found.astype(jnp.int32), 0, self.num_states - 1)
+
+    def map_pairs(self, function: Callable[[Array, Array], Any], pairs: Pairs) -> Any:
+        """`function(state, action)`, which works on a whole row, for a chunk of the states at a time."""
+        count = len(pairs.states)
+        work = math.prod(pairs.shape) * self.num_events
+        num_chunks = min(-(-work // (_CPU_CHUNK if on_cpu() else _GPU_CHUNK)), count)
+
+        # Checkpointed, so that a derivative stores no chunk's outcomes either.
+        @jax.checkpoint
+        def rows(chunk: Array) -> Any:
+            actions = take(pairs.actions, chunk) if pairs.actions.ndim == 2 else pairs.actions
+            return Pairs(take(pairs.states, chunk), actions).map(function)
+
+        if num_chunks == 1:
+            return pairs.map(function)
+        chunks = jnp.pad(jnp.arange(count, dtype=jnp.int32), (0, -count % num_chunks), "edge")
+        results = lax.map(rows, chunks.reshape(num_chunks, -1))
+        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], results)
+
+    def group_events(self, size: int, skippable: Any = None) -> "Groups":
+        """Shared probabilities in groups. Given `skippable`, the likeliest come first, and that much is left out."""
+        size = min(size, self.num_events)
+        padding = (0, -self.num_events % size)
+        chances, events = normalise(self.chances())[0], jnp.arange(self.num_events, dtype=jnp.int32)
+        needed = None
+        if skippable is not None:
+            chances, events = lax.top_k(chances, self.num_events)
+            needed = (lax.cumsum(chances, reverse=True)[::size] > skippable).sum(dtype=jnp.int32)
+        return Groups(
+            jnp.pad(events, padding).reshape(-1, size), jnp.pad(chances, padding).reshape(-1, size), needed
+        )
+
+
+class Groups(NamedTuple):
+    events: Array  # [groups, size]
+    chances: Array
+    needed: Array | None  # the groups that count, if not all do
+    successors: Array | None = None  # [groups, size, S, A], if they are kept
+
+    def fold(self, add: Callable[[T, Array], T], total: T) -> T:
+        """Folds `add(total, group)` over the groups that count."""
+        if self.needed is None:
+            return lax.fori_loop(
+                0, len(self.events), jax.checkpoint(lambda i, x: add(x, i), prevent_cse=False), total
+            )
+        return lax.fori_loop(jnp.int32(0), self.needed, lambda i, x: add(x, i), total)
+
+
+def group_size(pairs: Pairs) -> int:
+    """With one event at a time, a CPU fuses `step`, the gather and the sum into one pass along the states."""
+    return -(-_CPU_MIN_OUTCOMES // math.prod(pairs.shape)) if on_cpu() else _GPU_EVENTS
