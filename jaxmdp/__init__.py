@@ -19,25 +19,38 @@ from jaxmdp.learning.sweeps import sweep
 from jaxmdp.models.dense import dense
 from jaxmdp.models.events import from_events
 from jaxmdp.models.fields import Fields
+from jaxmdp.models.importers.gymnasium import from_gymnasium
+from jaxmdp.models.importers.logs import from_transitions
+from jaxmdp.models.importers.matrices import from_mdptoolbox, from_quantecon, from_scipy
+from jaxmdp.models.importers.table import from_table
 from jaxmdp.models.mdp import MDP
+from jaxmdp.models.sharding import shard
 from jaxmdp.models.simulator import from_simulator
 from jaxmdp.models.sparse import sparse
+from jaxmdp.planning.average import solve_average
 from jaxmdp.planning.bellman import bellman
+from jaxmdp.planning.constrained import ConstrainedSolution, solve_constrained
 from jaxmdp.planning.evaluate import evaluate
-from jaxmdp.planning.occupancy import occupancy
+from jaxmdp.planning.finite_horizon import solve_finite_horizon
+from jaxmdp.planning.modified_policy_iteration import modified_policy_iteration
+from jaxmdp.planning.occupancy import occupancy, stationary_distribution
 from jaxmdp.planning.policy_iteration import policy_iteration
-from jaxmdp.planning.solution import Solution, SolveError, Status
+from jaxmdp.planning.reading import to_table
+from jaxmdp.planning.solution import Interrupted, Solution, SolveError, Status
 from jaxmdp.planning.solve import solve
 from jaxmdp.planning.value_iteration import value_iteration
+from jaxmdp.planning.variance import return_variance
 from jaxmdp.sampling.monte_carlo import Estimate, monte_carlo
 from jaxmdp.sampling.simulate import Trajectory, simulate
 
 __all__ = [
+    "MDP",
+    "ConstrainedSolution",
     "Estimate",
     "Fields",
+    "Interrupted",
     "Learned",
     "LearningState",
-    "MDP",
     "Solution",
     "SolveError",
     "Status",
@@ -51,9 +64,16 @@ __all__ = [
     "evaluate",
     "expected_sarsa",
     "from_events",
+    "from_gymnasium",
+    "from_mdptoolbox",
+    "from_quantecon",
+    "from_scipy",
     "from_simulator",
+    "from_table",
+    "from_transitions",
     "learn",
     "log_spaced",
+    "modified_policy_iteration",
     "monte_carlo",
     "occupancy",
     "policy_iteration",
@@ -63,12 +83,19 @@ __all__ = [
     "q_error",
     "q_learning",
     "rescaled_linear",
+    "return_variance",
     "sarsa",
+    "shard",
     "simulate",
     "solve",
+    "solve_average",
+    "solve_constrained",
+    "solve_finite_horizon",
     "sparse",
+    "stationary_distribution",
     "sweep",
     "synchronous_q_learning",
     "td_evaluation",
+    "to_table",
     "value_iteration",
 ]

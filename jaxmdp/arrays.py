@@ -18,6 +18,10 @@ def float_type() -> np.dtype:
     return jnp.result_type(float)
 
 
+def in_float64() -> bool:
+    return float_type() == np.float64
+
+
 def unit_roundoff(dtype: Any) -> float:
     return float(jnp.finfo(dtype).eps) / 2
 

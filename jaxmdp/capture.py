@@ -20,7 +20,7 @@ from jaxmdp.arrays import is_traced
 class _Code:
     """A jaxpr without constants, equal to any other that computes the same thing."""
 
-    jaxpr: core.Jaxpr = dataclasses.field(compare=False, repr=False)
+    jaxpr: Any = dataclasses.field(compare=False, repr=False)
     fingerprint: Hashable = dataclasses.field(repr=False)
     outputs: Any
 
@@ -47,6 +47,10 @@ class Captured:
         return any(atom is argument for atom in operands)
 
 
+def literal_value(atom: Any) -> np.ndarray:
+    return np.array(atom.val, atom.aval.dtype)
+
+
 def scalar(dtype: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((), dtype)
 
@@ -68,10 +72,10 @@ def capture(function: Callable[..., Any], name: str, *examples: Any) -> Captured
 
     def lift(atom: Any) -> Any:
         # Integers stay in the code: they are sizes and radices, and dividing by a constant is far faster.
-        if not isinstance(atom, core.Literal) or not jnp.issubdtype(atom.aval.dtype, jnp.floating):
+        if not isinstance(atom, core.Literal) or not jnp.issubdtype(literal_value(atom).dtype, jnp.floating):
             return atom
         variables.append(core.Var(atom.aval.update(weak_type=False)))
-        constants.append(np.array(atom.val, atom.aval.dtype))
+        constants.append(literal_value(atom))
         return variables[-1]
 
     equations = [equation.replace(invars=list(map(lift, equation.invars))) for equation in closed.jaxpr.eqns]
@@ -95,7 +99,7 @@ def _fingerprint(item: Any) -> Hashable:
 
         def name(atom: Any) -> Hashable:
             if isinstance(atom, core.Literal):
-                return _fingerprint(np.asarray(atom.val, atom.aval.dtype))
+                return _fingerprint(literal_value(atom))
             return numbering.setdefault(atom, len(numbering)), atom.aval.shape, atom.aval.dtype
 
         return (

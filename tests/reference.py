@@ -1,5 +1,6 @@
 """The algorithms as a textbook gives them, in float64 numpy. Nothing here comes from jaxmdp."""
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -86,6 +87,44 @@ def occupancy(m, policy, initial):
     transitions, _ = chain(m, policy)
     visits = np.linalg.solve(np.eye(len(initial)) - m.discount * transitions.T, initial)
     return visits[:, None] * probabilities(m, policy) * m.live
+
+
+def backward_induction(m, horizon, final, temperature=0.0):
+    values = [np.where(m.terminal, 0, final)]
+    for _ in range(horizon):
+        q = bellman(m, values[0])
+        best = temperature * np.logaddexp.reduce(q / temperature, 1) if temperature else q.max(1)
+        values.insert(0, np.where(m.terminal, 0, best))
+    return np.array(values)
+
+
+def every_policy(m):
+    return map(np.array, itertools.product(*map(np.flatnonzero, m.allowed)))
+
+
+def ends(m, policy):
+    steps = np.linalg.matrix_power((chain(m, policy)[0] > 0) + np.eye(len(m.terminal)), len(m.terminal))
+    return (steps @ m.terminal > 0).all()
+
+
+def long_run_matrix(m, policy):
+    """The limit of the lazy chain's powers. A terminal state stays."""
+    matrix = (chain(m, policy)[0] + np.diag(1.0 + m.terminal)) / 2
+    for _ in range(60):
+        matrix = matrix @ matrix
+        matrix /= matrix.sum(1, keepdims=True)
+    return matrix
+
+
+def gains(m, policy):
+    return long_run_matrix(m, policy) @ chain(m, policy)[1]
+
+
+def return_variance(m, policy, outcome_rewards):
+    """From the second moment. `outcome_rewards` is `[S, A, S]`."""
+    values, chances = evaluate(m, policy), probabilities(m, policy)[..., None] * m.transitions
+    once = (chances * outcome_rewards * (outcome_rewards + 2 * m.discount * values)).sum((1, 2))
+    return np.linalg.solve(np.eye(len(values)) - m.discount**2 * chances.sum(1), once) - values**2
 
 
 def epsilon_greedy(row, epsilon):

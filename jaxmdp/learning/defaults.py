@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxmdp.learning.rules import Rule
-from jaxmdp.learning.schedules import Formula, power_decay, linear_decay
+from jaxmdp.learning.schedules import Formula, linear_decay, power_decay
 from jaxmdp.models.mdp import MDP
 
 _EPSILON = 0.5

@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 from tqdm import tqdm
 
-from jaxmdp.arrays import is_traced, on_cpu
+from jaxmdp.arrays import in_float64, is_traced, on_cpu
 from jaxmdp.learning.loop import Plan, Run, advance, pad_seeds
 
 _STRETCH_SECONDS = 0.25
@@ -45,7 +45,7 @@ def drive(plan: Plan, run: Run, num_steps: int, *, path: str, sharding: Any, pro
     ):
         while done < num_steps:
             end, started = min(done + length, num_steps), time.perf_counter()
-            work = functools.partial(_wait_for, stretch, jax.config.jax_enable_x64, done, end)
+            work = functools.partial(_wait_for, stretch, in_float64(), done, end)
             parts = list(pool.map(work, parts) if len(parts) > 1 else map(work, parts))
             bar.update(end - done)
             length = max(1, int((end - done) * min(16, _STRETCH_SECONDS / (time.perf_counter() - started))))

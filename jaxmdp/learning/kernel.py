@@ -15,6 +15,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxmdp.arrays import in_float64
 from jaxmdp.learning import unroll
 from jaxmdp.learning.step import Agent, Learner
 from jaxmdp.learning.unroll import Table
@@ -97,7 +98,7 @@ def obstacle(learner: Learner, agent: Agent) -> str | None:
     """What keeps the kernel from running this learner, if anything does. `agent` is one seed's shapes."""
     if type(learner) is not Learner:
         return "it takes one transition a step"
-    if learner.discount.dtype != np.float32 or jax.config.jax_enable_x64:
+    if in_float64():
         return "it works in float32, and float64 is enabled"
     program = Program.of(learner, agent)
     needed = WARPS * sum(program.width(word) * word.itemsize for word in _WORDS)
@@ -136,7 +137,7 @@ def kernel_steps(learner: Learner, agents: Agent, noise: Any, count: Array) -> A
         for i in program.fields(word):
             size = program.agent[i].size
             leaves[i], offset = rows[:, offset : offset + size].reshape(leaves[i].shape), offset + size
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def launch(

@@ -68,7 +68,7 @@ def advance(plan: Plan, run: Run, begin: Any, end: Any, *, path: str, sharding: 
     """Takes this call's steps from `begin` to `end`, and makes the records that fall due."""
 
     def in_blocks(shared: Any, run: Run) -> Run:
-        count, whole = len(run.state.steps), functools.partial(_advance_block, *shared, path=path)
+        count, whole = len(run.state.steps), functools.partial(_advance_block, shared, path)
         num_blocks = round(count / _CPU_BLOCK) if on_cpu() else 1
         if num_blocks <= 1:
             return whole(run)
@@ -94,7 +94,8 @@ def pad_seeds(x: Array, multiple: int) -> Array:
     return jnp.concatenate([x, jnp.repeat(x[-1:], -len(x) % multiple, 0)])
 
 
-def _advance_block(plan: Plan, begin: Array, end: Array, run: Run, path: str) -> Run:
+def _advance_block(shared: tuple[Plan, Array, Array], path: str, run: Run) -> Run:
+    plan, begin, end = shared
     marks = plan.record_steps
     if not len(marks):
         return run._replace(state=_walk(plan.learner, run.state, end - begin, path))

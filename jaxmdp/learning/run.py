@@ -26,6 +26,7 @@ from jaxmdp.learning.step import Agent, Learner
 from jaxmdp.memory import require_memory
 from jaxmdp.models.categorical import refuse_derivative
 from jaxmdp.models.checks import Fault, checked
+from jaxmdp.models.graph import with_ends
 from jaxmdp.models.mdp import MDP
 from jaxmdp.planning.solution import SolveError
 from jaxmdp.sampling.draws import as_key_data, stream
@@ -52,7 +53,7 @@ class Options(NamedTuple):
 def run_learner(
     keys: Any, mdp: MDP, num_steps: int, rule: Rule, options: Options, kind: type[Learner] = Learner
 ) -> Learned:
-    num_steps = as_count(num_steps, "num_steps", 0)
+    mdp, num_steps = with_ends(mdp), as_count(num_steps, "num_steps", 0)
     require_choice(options.path, "path", _PATHS)
     seeds = _as_seeds(keys)
     key_data = seeds.key if isinstance(seeds, LearningState) else seeds
@@ -71,13 +72,14 @@ def run_learner(
     (learner, q), valid = _prepare(mdp.names, mdp, learner, start, np.int32(num_steps))
     plan = Plan(learner, record, marks)  # type: ignore[arg-type]
     run = _start(plan, q, key_data, bool(options.average), sharding)
+    checks = [valid]
     if isinstance(seeds, LearningState):
         state, resumable = _resume(seeds, run.state, q, num_steps)
-        run, valid = run._replace(state=state), (valid, resumable)
+        run, checks = run._replace(state=state), [valid, resumable]
 
     path = _choose_path(options.path, learner, run.state)
     run = drive(plan, run, num_steps, path=path, sharding=sharding, progress=options.progress)
-    learned, sound = _finish(plan, q, run, valid, path, sharding)
+    learned, sound = _finish(plan, q, run, checks, path, sharding)
     if not is_traced(sound) and not sound:
         raise SolveError(
             "Learning gave numbers that are not finite. The step size may be too large or the rewards may "
@@ -90,7 +92,7 @@ def run_learner(
 def _as_seeds(keys: Any) -> LearningState | Array:
     # Restored without a target, a saved state comes back as dictionaries.
     if isinstance(keys, dict) and keys.keys() == set(LearningState._fields):
-        return LearningState(**keys | {"agent": Agent(**keys["agent"])})
+        return LearningState(keys["key"], keys["steps"], Agent(**keys["agent"]))
     if isinstance(keys, Learned):
         raise ValueError("To continue a run, pass its result's state in place of the keys.")
     return keys if isinstance(keys, LearningState) else as_key_data(keys, "keys")

@@ -80,7 +80,8 @@ class Learner:
         next_state, reward = self.world.step(noise.transition, state, action)
         ended = self.world.is_terminal(next_state)
 
-        own = other = 0
+        own: Any = 0
+        other: Any = 0
         if self.rule.num_tables == 2:
             own, other = noise.table * (len(q) // 2), (1 - noise.table) * (len(q) // 2)
         # A table of state values has one column for all actions.

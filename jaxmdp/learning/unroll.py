@@ -19,12 +19,15 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from jaxmdp.capture import literal_value
+
 MAX_ROW = 32
 
-ARITHMETIC = frozenset(
-    "add sub mul div rem neg max min eq ne lt le gt ge and or xor not select_n convert_element_type "
-    "shift_left shift_right_logical shift_right_arithmetic".split()
-)
+ARITHMETIC = {
+    *("add", "sub", "mul", "div", "rem", "neg", "max", "min", "eq", "ne", "lt", "le", "gt", "ge"),
+    *("and", "or", "xor", "not", "shift_left", "shift_right_logical", "shift_right_arithmetic"),
+    *("select_n", "convert_element_type"),
+}
 ELEMENTWISE = ARITHMETIC | {
     "abs",
     "exp",
@@ -98,8 +101,8 @@ def unrolled(function: Callable[..., Any]) -> Callable[..., Any]:
         rows = [list(jnp.unstack(jnp.ravel(x))) if jnp.ndim(x) else [x] for x in inputs]
         leaves, structure = jax.tree.flatten(shapes)
         results = zip(run(closed.jaxpr, rows), leaves)
-        return structure.unflatten(
-            jnp.stack(row).reshape(x.shape) if x.shape else row[0] for row, x in results
+        return jax.tree.unflatten(
+            structure, [jnp.stack(row).reshape(x.shape) if x.shape else row[0] for row, x in results]
         )
 
     return call
@@ -135,11 +138,7 @@ def run(jaxpr: Any, inputs: Sequence[list[Any] | Table]) -> list[Any]:
     known: dict[Any, Any] = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
 
     def value(atom: Any) -> Any:
-        return (
-            list(np.asarray(atom.val, atom.aval.dtype).ravel())
-            if isinstance(atom, core.Literal)
-            else known[atom]
-        )
+        return list(literal_value(atom).ravel()) if isinstance(atom, core.Literal) else known[atom]
 
     for equation in _needed(jaxpr):
         operands = list(map(value, equation.invars))

@@ -9,7 +9,7 @@ from jax import Array
 from jaxmdp.arrays import float_type, sum_depth
 from jaxmdp.models.checks import Fault
 from jaxmdp.models.mdp import MDP, Roundings
-from jaxmdp.models.options import as_allowed, as_discount, as_names, as_start, as_terminal
+from jaxmdp.models.options import as_allowed, as_discount, as_names, as_start, as_terminal, is_one
 from jaxmdp.models.rows import RowSummary, finite_part
 from jaxmdp.models.storage import Storage
 
@@ -61,13 +61,13 @@ def assemble(storage: Storage, summary: RowSummary, masks: Masks) -> tuple[dict[
 def build_model(
     read_rows: Callable[..., tuple[dict[str, Any], Array]],
     tables: Any,
-    shape: tuple[int, int],
+    shape: Any,
     discount: Any,
-    allowed: Any,
-    terminal: Any,
-    initial: Any,
-    state_names: Iterable[Any] | None,
-    action_names: Iterable[Any] | None,
+    allowed: Any = None,
+    terminal: Any = None,
+    initial: Any = None,
+    state_names: Iterable[Any] | None = None,
+    action_names: Iterable[Any] | None = None,
 ) -> MDP:
     """`read_rows` is a storage form's `checked` function of its tables and the masks."""
     names = as_names(state_names, shape[0], "state_names"), as_names(action_names, shape[1], "action_names")
@@ -86,7 +86,7 @@ def build_model(
         rows_valid=rows_valid,
         start_valid=start_valid,
         roundings=roundings,
-        episodic=terminal is not None,
+        episodic=terminal is not None or is_one(discount, remainder),
         state_names=names[0],
         action_names=names[1],
     )

@@ -61,12 +61,16 @@ def checked(prepare: Callable[..., tuple[Any, list[Fault]]]) -> Callable[..., tu
     return call
 
 
+def label(kind: str, index: int, names: Names) -> str:
+    return f"{kind} {index}" + (f" ({names[index]!r})" if names else "")
+
+
 def _describe(faults: Sequence[Fault], state_names: Names, action_names: Names) -> str:
     fault = next(fault for fault in faults if np.any(fault.mask))
     mask = np.asarray(fault.mask)
     place = np.unravel_index(mask.argmax(), mask.shape)
     labels = {
-        axis: f"{axis} {index}" + (f" ({names[index]!r})" if names else "")
+        axis: label(axis, int(index), names)
         for axis, index, names in zip(("state", "action"), place, (state_names, action_names))
     }
     details = [np.asarray(detail)[place] for detail in fault.details]

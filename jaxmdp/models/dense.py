@@ -1,15 +1,16 @@
 """Models that store every transition probability."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable
+from types import MappingProxyType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import PartitionSpec
 
-from jaxmdp.arrays import choose_rows, contract, split_last_axis
+from jaxmdp.arrays import choose_rows, split_last_axis
 from jaxmdp.inputs import as_floats
 from jaxmdp.models.assembly import Masks, assemble, build_model
 from jaxmdp.models.categorical import categorical
@@ -28,6 +29,7 @@ class DenseStorage(Storage):
     """Long float32 rows are cut into blocks and summed in two levels, which keeps the error bound tight."""
 
     form = "dense"
+    state_axes = MappingProxyType({"blocks": 1, "rewards": 0})
 
     blocks: Array  # [blocks, S, A, width]
     rewards: Array  # as passed
@@ -51,9 +53,13 @@ class DenseStorage(Storage):
         return self.blocks.shape[-1] + len(self.blocks) - 1
 
     def expect(self, values: Array) -> Array:
-        if len(self.blocks) == 1:
-            return contract("sat,t->sa", self.blocks[0], values)
-        partial_sums = contract("bsat,bt->bsa", self.blocks, split_last_axis(values, len(self.blocks)))
+        num_blocks, *pairs, width = self.blocks.shape
+        # With the matrix first, as einsum does not promise, a CPU is up to four times as fast.
+        product = functools.partial(lax.dot_general, precision=lax.Precision.HIGHEST)
+        if num_blocks == 1:
+            return product(self.blocks.reshape(-1, width), values, (((1,), (0,)), ((), ()))).reshape(pairs)
+        pieces = self.blocks.reshape(num_blocks, -1, width), split_last_axis(values, num_blocks)
+        partial_sums = product(*pieces, (((2,), (1,)), ((0,), (0,)))).reshape(num_blocks, *pairs)
         return lax.optimization_barrier(partial_sums).sum(0)
 
     def map_rows(self, function: RowFunction) -> Any:
@@ -61,10 +67,6 @@ class DenseStorage(Storage):
         return function(
             lax.broadcasted_iota(jnp.int32, matrix.shape, 2), matrix, by_outcome(self.rewards, matrix)
         )
-
-    def by_state(self, axis: Any) -> tuple[Storage, Storage]:
-        specs: dict[str, Any] = {"blocks": PartitionSpec(None, axis), "rewards": PartitionSpec(axis)}
-        return self, dataclasses.replace(self, **specs)
 
     def restrict(self, actions: Array) -> "DenseStorage":
         return dataclasses.replace(
@@ -81,7 +83,7 @@ class DenseStorage(Storage):
         return TableSampler(categorical(self.matrix()), None, finite_part(self.rewards))
 
     def rebuild(self, **arguments: Any) -> MDP:
-        return dense(**{"transitions": self.matrix(), "rewards": self.rewards} | arguments)
+        return dense(**dict[str, Any](transitions=self.matrix(), rewards=self.rewards) | arguments)
 
 
 def dense(

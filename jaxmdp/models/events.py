@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable
+from types import MappingProxyType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import PartitionSpec
 
 from jaxmdp.arrays import float_type, partial_jvp, take
 from jaxmdp.capture import capture, scalar
@@ -33,10 +33,11 @@ _MAX_KEPT, _KEPT_GROUP = 2**25, 6
 @dataclasses.dataclass(frozen=True)
 class EventStorage(Storage):
     form = "events"
+    state_axes = MappingProxyType({"states": 0, "actions": 0, "groups.successors": 2})
 
     dynamics: Dynamics
     live: Array  # [S, A]
-    states: Array | None = None  # whose rows these are: all, unless `by_state` has listed them
+    states: Array | None = None  # whose rows these are: all, unless `for_sharding` has listed them
     actions: Array | None = None  # set by `restrict`
     groups: Groups | None = None  # set by `coarsened`
 
@@ -136,14 +137,8 @@ class EventStorage(Storage):
         )
         return dataclasses.replace(self, groups=groups._replace(successors=table))
 
-    def by_state(self, axis: Any) -> tuple[Storage, Storage]:
-        listed = dataclasses.replace(self, states=self._pairs.states)
-
-        def spec(path: Any, _: Any) -> PartitionSpec:
-            place = {".states": (axis,), ".actions": (axis,), ".groups.successors": (None, None, axis)}
-            return PartitionSpec(*place.get(jax.tree_util.keystr(path), ()))
-
-        return listed, jax.tree.map_with_path(spec, listed)
+    def for_sharding(self) -> Storage:
+        return dataclasses.replace(self, states=self._pairs.states)
 
     def tabulate(self) -> SparseStorage:
         return SparseStorage.of(*self.map_rows(lambda *row: row))
@@ -163,7 +158,7 @@ class EventStorage(Storage):
 
     def sampler(self) -> Sampler:
         if self.dynamics.shares_probabilities:
-            return EventSampler(self.dynamics, categorical(normalise(self.dynamics.probabilities)[0]))
+            return EventSampler(self.dynamics, categorical(normalise(self.dynamics.chances())[0]))
         return self.tabulate().sampler() if self._is_small else EventSampler(self.dynamics, None)
 
     def rebuild(self, **arguments: Any) -> MDP:

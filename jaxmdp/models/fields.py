@@ -6,7 +6,6 @@ import math
 import operator
 from typing import Any
 
-
 import jax.numpy as jnp
 import numpy as np
 

@@ -1,21 +1,20 @@
 """The model that every algorithm takes."""
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxmdp.arrays import contract, is_traced, pick, unit_roundoff
 from jaxmdp.memory import require_memory
 from jaxmdp.models.checks import Names
-from jaxmdp.models.options import as_discount, as_names, as_start, is_discount
+from jaxmdp.models.options import as_discount, as_names, as_start, is_discount, is_one
 from jaxmdp.models.storage import Storage
 
-_static = functools.partial(dataclasses.field, metadata={"static": True})
+_STATIC = {"static": True}
 
 
 class Roundings(NamedTuple):
@@ -49,10 +48,12 @@ class MDP:
     start: Array | None  # `initial` as a state or a distribution
     rows_valid: Array
     start_valid: Array
-    roundings: Roundings = _static()
-    episodic: bool = _static()  # whether `terminal` was passed
-    state_names: Names = _static(default=None)
-    action_names: Names = _static(default=None)
+    roundings: Roundings = dataclasses.field(metadata=_STATIC)
+    episodic: bool = dataclasses.field(
+        metadata=_STATIC
+    )  # whether it may end: `terminal` was passed, or the discount is 1
+    state_names: Names = dataclasses.field(default=None, metadata=_STATIC)
+    action_names: Names = dataclasses.field(default=None, metadata=_STATIC)
 
     @property
     def num_states(self) -> int:
@@ -117,6 +118,7 @@ class MDP:
         }
         if "discount" in changes:
             fields["discount"], fields["discount_remainder"] = as_discount(changes["discount"], self.dtype)
+            fields["episodic"] = self.episodic or is_one(fields["discount"], fields["discount_remainder"])
         if "initial" in changes:
             names = fields.get("state_names", self.state_names)
             fields["start"], fields["start_valid"] = as_start(changes["initial"], self.num_states, names)
@@ -157,6 +159,14 @@ class MDP:
         merged = self.storage.num_outcomes if storage.form == "dense" != self.storage.form else 0
         roundings = self.roundings._replace(probability=self.roundings.probability + merged)
         return dataclasses.replace(self, storage=storage, roundings=roundings)
+
+    def with_complement(self, complement: Any) -> "MDP":
+        """The model with a discount of exactly `1 - complement`, unchecked."""
+        complement = jnp.asarray(complement, self.dtype)
+        # The barrier keeps XLA from simplifying the remainder to 0.
+        discount = lax.optimization_barrier(1 - complement)
+        remainder = lax.stop_gradient((1 - discount) - complement)
+        return dataclasses.replace(self, discount=discount, discount_remainder=remainder)
 
     def coarsened(self, mass: Array | float) -> "MDP":
         return dataclasses.replace(self, storage=self.storage.coarsened(mass))

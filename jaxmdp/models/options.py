@@ -48,6 +48,11 @@ def as_discount(discount: Any, dtype: np.dtype) -> tuple[Array, Array]:
         return jax.device_put((rounded, np.asarray(exact - float(rounded), dtype)))
 
 
+def is_one(discount: Array, remainder: Array) -> bool:
+    """Whether a discount is concrete and exactly 1."""
+    return not is_traced((discount, remainder)) and float(discount) == 1 and float(remainder) == 0
+
+
 def as_names(names: Iterable[Any] | None, size: int, argument: str) -> Names:
     if names is None:
         return None

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxmdp.arrays import pick
+from jaxmdp.arrays import is_traced, pick
 from jaxmdp.inputs import as_array, as_floats, as_indices, require_shape
 from jaxmdp.models.checks import Fault, checked, is_index
 from jaxmdp.models.mdp import MDP
@@ -21,6 +23,30 @@ def as_policy(mdp: MDP, policy: Any, argument: str = "policy") -> tuple[Array, A
     if policy.ndim == 1:
         return _check_actions(mdp.names, as_indices(policy, argument), mdp.allowed, mdp.terminal)
     return _check_probabilities(mdp.names, as_floats(policy, argument), mdp.allowed, mdp.terminal)
+
+
+def as_stage_policy(mdp: MDP, policy: Any) -> tuple[Array, Array, int | None]:
+    """Like `as_policy`, but it also takes one policy for each stage, and then says how many there are."""
+    policy = as_array(resolve_names(policy, mdp.action_names, "policy"), "policy")
+    lists_actions = policy.ndim == 2 and policy.shape[1] == mdp.num_states and policy.dtype.kind in "iu"
+    if lists_actions and policy.shape == mdp.allowed.shape and not is_traced(policy):
+        given = np.asarray(policy)
+        if mdp.num_states > 1 and np.isin(given, (0, 1)).all() and (given.sum(1) == 1).all():
+            raise ValueError(
+                "This policy could be probabilities [S, A] or actions [H, S]. Pass probabilities as floats: "
+                "[S, A], or [H, S, A] for one policy at each stage."
+            )
+        lists_actions = mdp.num_states > 1 or not given.any()
+    if not (lists_actions or policy.ndim == 3):
+        return *as_policy(mdp, policy), None
+    checked_policy, valid = jax.vmap(lambda stage: as_policy(mdp, stage))(policy)
+    if not is_traced(valid) and not valid.all():
+        stage = int(valid.argmin())
+        try:
+            as_policy(mdp, policy[stage])
+        except ValueError as error:
+            raise ValueError(f"At stage {stage}: {error}") from None
+    return checked_policy, valid.all(), len(policy)
 
 
 @checked

@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Iterable
+from types import MappingProxyType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import PartitionSpec
 
 from jaxmdp.arrays import choose_rows, take
 from jaxmdp.inputs import as_floats, as_indices, require_shape
@@ -31,6 +31,7 @@ class SparseStorage(Storage):
     """The outcome axis comes first, so that a backup reads each table in order."""
 
     form = "sparse"
+    state_axes = MappingProxyType({"successors": 1, "probabilities": 1, "rewards": 0})
 
     successors: Array  # [K, S, A]
     probabilities: Array  # [K, S, A]
@@ -69,15 +70,8 @@ class SparseStorage(Storage):
         return lax.scan(lambda s, k: (s + total(k, _UNROLL), None), tail, _UNROLL * jnp.arange(groups))[0]
 
     def map_rows(self, function: RowFunction) -> Any:
-        successors, probabilities = (
-            jnp.moveaxis(self.successors, 0, 2),
-            jnp.moveaxis(self.probabilities, 0, 2),
-        )
-        return function(successors, probabilities, by_outcome(self.rewards, successors))
-
-    def by_state(self, axis: Any) -> tuple[Storage, Storage]:
-        specs: Any = PartitionSpec(None, axis), PartitionSpec(None, axis), PartitionSpec(axis)
-        return self, SparseStorage(*specs)
+        successors, probabilities, rewards = self.tables()
+        return function(successors, probabilities, by_outcome(rewards, successors))
 
     def restrict(self, actions: Array) -> "SparseStorage":
         def chosen(table: Array) -> Array:
@@ -109,19 +103,24 @@ class SparseStorage(Storage):
         return table.at[states, actions, self.successors].add(amounts, mode="promise_in_bounds")
 
     def for_planning(self) -> Storage:
-        return DenseStorage.of(self.matrix(), self.rewards) if self._is_tiny else self
+        return DenseStorage.of(self.matrix(), self.dense_rewards()) if self._is_tiny else self
 
     @property
     def _is_tiny(self) -> bool:
         return max(self.successors.shape[:2]) <= _TINY
 
     def sampler(self) -> TableSampler:
-        outcomes = categorical(jnp.moveaxis(self.probabilities, 0, 2))
-        return TableSampler(outcomes, jnp.moveaxis(self.successors, 0, 2), finite_part(self.rewards))
+        successors, probabilities, rewards = self.tables()
+        return TableSampler(categorical(probabilities), successors, finite_part(rewards))
+
+    def tables(self) -> tuple[Array, Array, Array]:
+        """The successors, the probabilities and the rewards, as `sparse` takes them."""
+        return jnp.moveaxis(self.successors, 0, 2), jnp.moveaxis(self.probabilities, 0, 2), self.rewards
 
     def rebuild(self, **arguments: Any) -> MDP:
-        tables = {name: jnp.moveaxis(getattr(self, name), 0, 2) for name in ("successors", "probabilities")}
-        return sparse(**tables | {"rewards": self.rewards} | arguments)
+        return sparse(
+            **dict[str, Any](zip(("successors", "probabilities", "rewards"), self.tables())) | arguments
+        )
 
 
 def sparse(

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Protocol
 
 import jax
@@ -11,7 +11,6 @@ from jax import Array
 
 from jaxmdp.arrays import lookup
 from jaxmdp.models.categorical import Categorical
-
 
 RowFunction = Callable[[Array, Array, Array], Any]
 
@@ -28,6 +27,8 @@ class Storage(abc.ABC):
     """
 
     form: ClassVar[str]
+    # The leaves that hold something for each state, and along which axis.
+    state_axes: ClassVar[Mapping[str, int]] = {}
 
     @property
     @abc.abstractmethod
@@ -56,7 +57,7 @@ class Storage(abc.ABC):
     def map_rows(self, function: RowFunction) -> Any:
         """`function(successors, probabilities, rewards)` as `[S, A]`. It reduces the last axis of all three."""
 
-    def outcomes(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def outcomes(self) -> tuple[np.ndarray, ...]:
         """On the host, each possible outcome's pair (as `state * A + action`), successor and probability."""
         successors, probabilities = jax.device_get(self.map_rows(lambda *row: row[:2]))
         states, actions, _ = places = np.nonzero(probabilities)
@@ -89,9 +90,11 @@ class Storage(abc.ABC):
         """A form that may skip outcomes which hold this much probability in all. It has no derivatives."""
         return self
 
-    def by_state(self, axis: Any) -> tuple["Storage", "Storage"]:
-        """This form, ready to be cut into ranges of states, and a `PartitionSpec` over `axis` for each leaf."""
-        raise ValueError(f"This model ({self.form}) cannot be sharded, or already is.")
+    def for_sharding(self) -> "Storage":
+        """The same form, ready for the leaves in `state_axes` to be cut into ranges of states."""
+        if not self.state_axes:
+            raise ValueError("This model cannot be sharded: it is a simulator, or it already is.")
+        return self
 
 
 @jax.tree_util.register_dataclass

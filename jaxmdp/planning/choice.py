@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +21,11 @@ class Choice:
     """Every `q` here is `-inf` where the action is forbidden."""
 
     policy: Array | None = None
-    temperature: Array | None = None
+    temperature: Any = None
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.policy is None and self.temperature is None
 
     def values(self, mdp: MDP, q: Array) -> Array:
         if self.policy is not None:

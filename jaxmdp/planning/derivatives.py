@@ -26,12 +26,18 @@ class Answer(NamedTuple):
 
     values: Array
     q: Array  # 0 where forbidden
-    offset: Array
+    offset: Array  # or, at a discount of 1, the gain
+    actions: Array | None
     usable: Array
     accuracy: Array  # relative: what was asked of the values, and so is asked of their derivatives
 
+    def policy(self, mdp: MDP, choice: Choice) -> Array:
+        return choice.act(mdp, mask_forbidden(mdp, self.q)) if self.actions is None else self.actions
 
-def implicit_derivative(search: Callable[..., Any], evaluation: str | None) -> Callable[..., Any]:
+
+def implicit_derivative(
+    search: Callable[..., Any], evaluation: str | None, periodic: bool = False
+) -> Callable[..., Any]:
     """Differentiates `search(mdp, choice, settings) -> (answer, report)` in its first two arguments."""
     solver = jax.custom_jvp(search)
 
@@ -39,7 +45,7 @@ def implicit_derivative(search: Callable[..., Any], evaluation: str | None) -> C
         # Through the solver again, so that this rule can itself be differentiated.
         results = solver(*primals)
         still = jax.tree.map(_zero_tangent, results)
-        moved = _tangents(*primals[:2], *tangents[:2], results[0], evaluation)
+        moved = _tangents(primals[0], primals[1], tangents[0], tangents[1], results[0], evaluation, periodic)
         return results, (still[0]._replace(**moved), still[1])
 
     solver.defjvp(rule, symbolic_zeros=True)
@@ -53,10 +59,16 @@ def _zero_tangent(x: Array) -> Any:
 
 
 def _tangents(
-    mdp: MDP, choice: Choice, d_mdp: Any, d_choice: Any, answer: Answer, evaluation: str | None
+    mdp: MDP,
+    choice: Choice,
+    d_mdp: Any,
+    d_choice: Any,
+    answer: Answer,
+    evaluation: str | None,
+    periodic: bool,
 ) -> dict[str, Array]:
     values, q = answer.values, mask_forbidden(mdp, answer.q)
-    policy = choice.act(mdp, q)
+    policy = answer.policy(mdp, choice)
 
     def policy_backup(mdp: MDP) -> tuple[Array, Array]:
         return average(mdp, policy, mdp.rewards) + mdp.discount * mdp.follow(policy).expect(
@@ -64,10 +76,11 @@ def _tangents(
         ), mdp.discount
 
     d_backup, d_discount = partial_jvp(policy_backup, mdp, d_mdp)
-    d_backup += partial_jvp(lambda choice: choice.values(mdp, q), choice, d_choice)
+    if not choice.is_greedy:
+        d_backup += partial_jvp(lambda choice: choice.values(mdp, q), choice, d_choice)
     system = System.of(mdp, policy)
     limit = jnp.where(answer.usable, default_max_iterations(mdp), 0)
-    d_values = solve_accurately(system, d_backup, answer.accuracy, limit, evaluation)
+    d_values = solve_accurately(system, d_backup, answer.accuracy, limit, evaluation, periodic)
 
     drift = system.drift(d_values)
     d_q = partial_jvp(lambda mdp: backup(mdp, mdp.rewards, values), mdp, d_mdp) + mdp.discount * mdp.expect(
@@ -76,5 +89,5 @@ def _tangents(
     return {
         "values": d_values,
         "q": jnp.where(mdp.allowed, d_q - drift, 0),
-        "offset": (drift + d_discount * answer.offset) / mdp.complement,
+        "offset": (drift + d_discount * answer.offset) / jnp.where(mdp.complement > 0, mdp.complement, 1),
     }

@@ -19,6 +19,7 @@ def evaluate(
     tol: Any = None,
     max_iterations: Any = None,
     strict: bool = True,
+    progress: Any = False,
 ) -> Solution:
     """The values and Q-values of a policy: the solution of `V = r + discount * P V`.
 
@@ -47,4 +48,5 @@ def evaluate(
         tol=tol,
         max_iterations=max_iterations,
         strict=strict,
+        progress=progress,
     )

@@ -1,4 +1,4 @@
-"""Making a failure visible in values and in derivatives."""
+"""Making a failure loud: as an error where it can be, and as NaN values and derivatives elsewhere."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -11,9 +11,49 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxmdp.arrays import is_traced
-from jaxmdp.planning.solution import SolveError
+from jaxmdp.models.checks import label
+from jaxmdp.models.graph import can_reach, with_ends
+from jaxmdp.models.mdp import MDP
+from jaxmdp.planning.solution import Solution, SolveError, Status
 
 T = TypeVar("T")
+
+
+_USE_FLOAT64 = 'enable float64 with jax.config.update("jax_enable_x64", True)'
+_ADVICE = {
+    Status.ITERATION_LIMIT: "It stopped at the limit of {iterations:,} iterations, with an error bound of "
+    "{bound:.3g}. Raise max_iterations or tol, or pass strict=False to get the last iterate.",
+    Status.PRECISION_LIMIT: "In {dtype} the error bound cannot be brought under {bound:.3g} on this model. "
+    "Pass a larger tol{or_float64}.",
+    Status.NOT_FINITE: "The values overflowed {dtype}. Scale the rewards down{or_float64}.",
+    Status.INVALID_MODEL: "The model was built from traced arrays that fail its checks. Build it from the "
+    "same numbers outside jit, vmap and grad to see the state, the action and the cause.",
+    Status.INVALID_ARGUMENT: "A traced policy, temperature, tol or starting point fails its checks. Pass the "
+    "same numbers outside jit, vmap and grad to see the cause.",
+    Status.NEVER_ENDS: "At a discount of 1 every state must be able to end, and {stuck} cannot. Pass terminal, "
+    "or use a discount below 1, solve_finite_horizon or solve_average.",
+    Status.UNBOUNDED: "A cycle gains reward, so at a discount of 1 the values are infinite. Use a discount below "
+    "1, solve_finite_horizon or solve_average.",
+    Status.GAINS_DIFFER: "The best gain differs between states, because some cannot reach others. Solve each "
+    "closed set of states by itself, or use solve with a discount near 1.",
+}
+
+
+def raise_on_failure(solution: Solution, mdp: MDP, policy: Array | None) -> None:
+    status, stuck = Status(int(solution.status)), ""
+    if status == Status.CONVERGED:
+        return
+    if status == Status.NEVER_ENDS:
+        mdp = with_ends(mdp)
+        stuck = label("state", int(can_reach(mdp, policy, mdp.terminal).argmin()), mdp.state_names)
+    advice = _ADVICE[status].format(
+        iterations=int(solution.iterations),
+        bound=float(lax.stop_gradient(solution.error_bound)),
+        dtype=solution.values.dtype,
+        or_float64=f", or {_USE_FLOAT64}" if solution.values.dtype == "float32" else "",
+        stuck=stuck if policy is None else f"under this policy {stuck}",
+    )
+    raise SolveError(f"The solve failed with {status.name}. {advice}")
 
 
 def nan_unless(usable: Array, tree: T) -> T:

@@ -34,6 +34,10 @@ class Method(Protocol):
         """How linear systems are solved, those of the derivatives too."""
 
     @property
+    def sweeps_only(self) -> bool:
+        """Whether it is value iteration."""
+
+    @property
     def first_iteration(self) -> int:
         """What the backup of the starting values counts as."""
 

@@ -165,12 +165,12 @@ def _double(system: System, attempt: Attempt) -> Attempt:
     successors, weights = system.chain.jumps()
     shrink = jnp.where(system.deflated, system.discount, 0)
 
-    def jump(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+    def jump(carry: Any) -> Any:
         z, successors, weights, rounds = carry
         z = z.at[successors].add(weights * z) if system.transposed else z + weights * take(z, successors)
         return z, take(successors, successors), weights * take(weights, successors), rounds + 1
 
-    def reaches_further(carry: tuple[Array, ...]) -> Array:
+    def reaches_further(carry: Any) -> Array:
         return (carry[2].max() > jnp.finfo(weights.dtype).eps) & (carry[3] < _MAX_DOUBLINGS)
 
     # The jumps solve the system as it is before deflation.

@@ -1,14 +1,15 @@
-"""How often a policy visits each state and action."""
+"""How often a policy visits each state: discounted, or in the long run."""
 
 import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxmdp.arrays import is_traced, stand_in
 from jaxmdp.inputs import require_choice
+from jaxmdp.models.graph import can_reach, highest_successor, settle, undiscounted, with_loops_ended
 from jaxmdp.models.mdp import MDP, require_model
 from jaxmdp.models.policies import as_policy
 from jaxmdp.planning.choice import Choice, as_probabilities
@@ -35,29 +36,92 @@ def occupancy(mdp: MDP, policy: Any, *, evaluation: str | None = None) -> Array:
     50.0
     """
     require_model(mdp)
+    solver = functools.partial(_occupancy, total=undiscounted(mdp))
+    return _run(solver, mdp, policy, evaluation, "At a discount of 1, the policy must end from every state.")
+
+
+def stationary_distribution(mdp: MDP, policy: Any, *, evaluation: str | None = None) -> Array:
+    """The long-run share of the time `[S]` that a policy spends in each state. The chain may be periodic.
+
+    It ignores the discount. A terminal state takes no time, and restarts from `mdp.initial`.
+
+    Args:
+        policy, evaluation: As in `evaluate`.
+
+    Raises:
+        SolveError: If the chain has more than one recurrent class. Under `jit` or `vmap`, the shares are NaN.
+
+    >>> robot = jaxmdp.problems.transport_robot()
+    >>> (6 * jaxmdp.stationary_distribution(robot, jaxmdp.solve(robot).policy)).round(3).tolist()
+    [1.0, 1.0, 1.0, 1.0, 1.0, 1.0]
+    """
+    require_model(mdp)
+    need = "The policy must have one recurrent class, or end from every state: otherwise the answer is not unique."
+    return _run(_stationary, mdp, policy, evaluation, need)
+
+
+def _run(solver: Any, mdp: MDP, policy: Any, evaluation: str | None, need: str) -> Array:
     require_choice(evaluation, "evaluation", (*EVALUATIONS, None))
     policy, valid = as_policy(mdp, policy)
-    visits, usable = _occupancy(*watch_derivatives((mdp, policy)), valid, evaluation)
+    visits, accepted, usable = solver(*watch_derivatives((mdp, policy)), valid, evaluation=evaluation)
     if is_traced(usable):
         return visits
+    if not accepted:
+        raise SolveError(f"The visits do not exist. {need}")
     if not usable:
-        raise SolveError(
-            "The occupancy could not be found. It needs a valid model and policy, and a discount that the "
-            'float type can tell from 1. On a chain that mixes very slowly, try evaluation="direct".'
-        )
+        raise SolveError('The visits could not be found to rounding. Use float64, or evaluation="direct".')
     return watch_derivatives(visits)
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _occupancy(mdp: MDP, policy: Array, valid: Array, evaluation: str | None) -> tuple[Array, Array]:
-    refusal, mdp, _ = screen(mdp.for_planning(), Choice(policy), Controls(None, None, None, valid))
-    accepted, system = refusal == Status.CONVERGED, System.of(mdp, policy)
-    # The start's value is `initial @ z + drift(z) / complement`, and the visits are its gradient in the rewards.
-    source = mdp.initial.at[-1].add(system.drift(jnp.ones(1, mdp.dtype)) / mdp.complement)
+def _visits(
+    mdp: MDP, system: System, source: Array, accepted: Array, evaluation: str | None, periodic: bool = False
+) -> tuple[Array, Array]:
     limit = jnp.where(accepted, default_max_iterations(mdp), 0)
     visits = solve_accurately(
-        system.transpose, jnp.where(accepted, source, 0), jnp.zeros(()), limit, evaluation
+        system.transpose, jnp.where(accepted, source, 0), jnp.zeros(()), limit, evaluation, periodic
     )
-    usable = accepted & jnp.isfinite(visits).all()
-    shares = jnp.where(mdp.live, as_probabilities(mdp, policy), 0)
-    return nan_unless(usable, stand_in(visits, visits > 0, 0)[:, None] * shares), usable
+    return stand_in(visits, (visits > 0) & ~mdp.terminal, 0) * ~mdp.terminal, accepted & jnp.isfinite(
+        visits
+    ).all()
+
+
+@functools.partial(jax.jit, static_argnames=("evaluation", "total"))
+def _occupancy(
+    mdp: MDP, policy: Array, valid: Array, *, evaluation: str | None, total: bool | None
+) -> tuple[Array, Array, Array]:
+    initial = mdp.initial
+    refusal, mdp, _ = screen(
+        mdp if total is False else with_loops_ended(mdp), Choice(), Controls(valid=valid), total is not False
+    )
+    accepted, system = refusal == Status.CONVERGED, System.of(mdp, policy)
+    if total is not False:
+        accepted &= can_reach(mdp, policy, mdp.terminal | (mdp.complement > 0)).all()
+    # The start's value is `initial @ z + drift(z) / complement`, and the visits are its gradient in the rewards.
+    source = initial.at[-1].add(
+        system.drift(jnp.ones(1, mdp.dtype)) / jnp.where(mdp.complement > 0, mdp.complement, 1)
+    )
+    visits, usable = _visits(mdp, system, source, accepted, evaluation)
+    return (
+        nan_unless(usable, visits[:, None] * jnp.where(mdp.live, as_probabilities(mdp, policy), 0)),
+        accepted,
+        usable,
+    )
+
+
+@functools.partial(jax.jit, static_argnames="evaluation")
+def _stationary(
+    mdp: MDP, policy: Array, valid: Array, *, evaluation: str | None
+) -> tuple[Array, Array, Array]:
+    refusal, mdp, _ = screen(mdp.with_complement(0), Choice(), Controls(valid=valid), True)
+    system, states = System.of(mdp, policy), jnp.arange(mdp.num_states, dtype=jnp.int32)
+    frozen, taken = lax.stop_gradient(mdp), as_probabilities(mdp, policy) > 0
+    # Label each state with the highest that it can reach. The lowest label is a recurrent state.
+    labels = settle(
+        lambda x: jnp.maximum(x, jnp.where(taken, highest_successor(frozen, x), 0).max(1)), states
+    )
+    hubs = jnp.where(system.deflated, states == labels.min(), mdp.terminal)
+    accepted = (refusal == Status.CONVERGED) & can_reach(mdp, policy, hubs).all()
+    source = jnp.where(system.deflated, states == states[-1], mdp.initial)
+    visits, usable = _visits(mdp, system, source, accepted, evaluation, periodic=True)
+    usable &= visits.sum() > 0
+    return nan_unless(usable, visits / stand_in(visits.sum(), usable, 1)), accepted, usable

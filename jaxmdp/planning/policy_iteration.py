@@ -33,6 +33,7 @@ def policy_iteration(
     tol: Any = None,
     max_iterations: Any = None,
     strict: bool = True,
+    progress: Any = False,
 ) -> Solution:
     """The optimal values and policy, by evaluating a policy and making it greedy, in turn.
 
@@ -49,7 +50,8 @@ def policy_iteration(
     [2, 0, 0, 1, 1, 3]
     """
     require_model(mdp)
-    method, start, valid = PolicyStep(evaluation), None, np.True_
+    method, start = PolicyStep(evaluation), None
+    valid: Any = np.True_
     if initial_policy is not None:
         policy, valid = as_policy(mdp, initial_policy, "initial_policy")
         frozen, policy = lax.stop_gradient((mdp, policy))
@@ -65,4 +67,5 @@ def policy_iteration(
         tol=tol,
         max_iterations=max_iterations,
         strict=strict,
+        progress=progress,
     )

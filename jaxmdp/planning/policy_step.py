@@ -23,7 +23,9 @@ _PARTIAL_MASS = 1e-4
 class PolicyStep:
     evaluation: str | None = None
     partial: bool = False
+    sweeps: int | None = None  # of a partial evaluation, if their number is fixed
 
+    sweeps_only = False
     first_iteration = 0
 
     def __post_init__(self) -> None:
@@ -37,7 +39,9 @@ class PolicyStep:
         # With a fixed policy the sweeps are the whole method, so they are what counts as iterations.
         counts_sweeps = choice.policy is not None
         goal = Goal(target / 2, limit - progress.iterations if counts_sweeps else default_max_iterations(mdp))
-        if self.partial:
+        if self.sweeps is not None:
+            goal = Goal(goal.residual, self.sweeps)
+        elif self.partial:
             # A policy that may soon change deserves a backup's worth of sweeps, and then only a rough answer.
             patience = 2 + mdp.num_actions // system.chain.num_actions
             goal = Goal(goal.residual, _PARTIAL_SWEEPS, patience, point.spread / _PARTIAL_REDUCTION)

@@ -1,6 +1,6 @@
 """A differentiable linear solve that is accurate or NaN."""
 
-import functools
+import dataclasses
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,22 +13,23 @@ _NOISE, _FAILURE = 4, 1024
 
 
 def solve_accurately(
-    system: System, b: Array, accuracy: Array, max_sweeps: Array, evaluation: str | None
+    system: System, b: Array, accuracy: Array, max_sweeps: Array, evaluation: str | None, periodic: bool
 ) -> Array:
-    """Solves `z = b + system.apply(z)` to a residual of `accuracy` times `b`, or to rounding."""
-    frozen = lax.stop_gradient(system).coarsened(unit_roundoff(b.dtype))
-    refine = functools.partial(
-        _refine, accuracy=lax.stop_gradient(accuracy), max_sweeps=max_sweeps, evaluation=evaluation
-    )
+    """Solves `z = b + system.apply(z)` to a residual of `accuracy` times `b`, or to rounding.
+
+    `periodic` says that there is no discount to damp a periodic chain.
+    """
+    frozen = dataclasses.replace(lax.stop_gradient(system).coarsened(unit_roundoff(b.dtype)), lazy=periodic)
+    accuracy, share = lax.stop_gradient(accuracy), 0.5 if periodic else 1
     return lax.custom_linear_solve(
         lambda z: z - system.apply(z),
         b,
-        solve=lambda _, b: refine(frozen, b),
-        transpose_solve=lambda _, b: refine(frozen.transpose, b),
+        solve=lambda _, b: _refine(frozen, share * b, accuracy, max_sweeps, evaluation),
+        transpose_solve=lambda _, b: _refine(frozen.transpose, share * b, accuracy, max_sweeps, evaluation),
     )
 
 
-def _refine(system: System, b: Array, *, accuracy: Array, max_sweeps: Array, evaluation: str | None) -> Array:
+def _refine(system: System, b: Array, accuracy: Array, max_sweeps: Array, evaluation: str | None) -> Array:
     """Solves again for the true residual, for as long as that halves it."""
     size, roundoff = system.size(b), unit_roundoff(b.dtype)
     # At size 1, no residual underflows.
@@ -54,4 +55,5 @@ def _refine(system: System, b: Array, *, accuracy: Array, max_sweeps: Array, eva
     start = Attempt(jnp.zeros_like(b), unit, jnp.int32(0))
     attempt, _ = lax.while_loop(worth_refining, refine, (start, jnp.full_like(size, jnp.inf)))
     solved = system.size(attempt.residual) <= allowance(attempt, _FAILURE)
-    return jnp.where(solved, attempt.solution * size, jnp.nan)
+    # A singular system has huge solutions, whose residuals are lost in their rounding.
+    return jnp.where(solved & (allowance(attempt, _NOISE) < 0.1), attempt.solution * size, jnp.nan)

@@ -16,7 +16,9 @@ class Status(enum.IntEnum):
     NOT_FINITE = 3
     INVALID_MODEL = 4
     INVALID_ARGUMENT = 5
-    UNDISCOUNTED = 6
+    NEVER_ENDS = 6
+    UNBOUNDED = 7
+    GAINS_DIFFER = 8
 
 
 class SolveError(RuntimeError):
@@ -39,6 +41,7 @@ class Solution:
         iterations: Sweeps for value iteration, evaluations for policy iteration.
         history: The first plain iterates, `[history, S]`. Rows past `iterations` are NaN.
         log_policy: With a temperature, the logarithm of `policy`, free of underflow. Otherwise None.
+        gain: From `solve_average`, the long-run reward for each step. Otherwise None.
     """
 
     values: Array
@@ -50,30 +53,12 @@ class Solution:
     iterations: Array
     history: Array
     log_policy: Array | None
+    gain: Array | None = None
 
 
-_USE_FLOAT64 = 'enable float64 with jax.config.update("jax_enable_x64", True)'
-_ADVICE = {
-    Status.ITERATION_LIMIT: "It stopped at the limit of {iterations:,} iterations, with an error bound of "
-    "{bound:.3g}. Raise max_iterations or tol, or pass strict=False to get the last iterate.",
-    Status.PRECISION_LIMIT: "In {dtype} the error bound cannot be brought under {bound:.3g} on this model. "
-    "Pass a larger tol{or_float64}.",
-    Status.NOT_FINITE: "The values overflowed {dtype}. Scale the rewards down{or_float64}.",
-    Status.INVALID_MODEL: "The model was built from traced arrays that fail its checks. Build it from the "
-    "same numbers outside jit, vmap and grad to see the state, the action and the cause.",
-    Status.INVALID_ARGUMENT: "A traced policy, temperature, tol or starting point fails its checks. Pass the "
-    "same numbers outside jit, vmap and grad to see the cause.",
-    Status.UNDISCOUNTED: "The discount is 1, and the solvers need one below 1.",
-}
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C stopped a solve that showed its progress. Pass `solution.values` as `initial_values` to go on."""
 
-
-def raise_on_failure(solution: Solution) -> None:
-    status = Status(int(solution.status))
-    if status != Status.CONVERGED:
-        advice = _ADVICE[status].format(
-            iterations=int(solution.iterations),
-            bound=float(solution.error_bound),
-            dtype=solution.values.dtype,
-            or_float64=f", or {_USE_FLOAT64}" if solution.values.dtype == "float32" else "",
-        )
-        raise SolveError(f"The solve failed with {status.name}. {advice}")
+    def __init__(self, solution: Solution | None) -> None:
+        super().__init__()
+        self.solution = solution

@@ -16,10 +16,12 @@ def solve(
     tol: Any = None,
     max_iterations: Any = None,
     strict: bool = True,
+    progress: Any = False,
 ) -> Solution:
     """The optimal values and policy, within `error_bound`, by the fastest method for this model.
 
-    That is policy iteration for a small model, and modified policy iteration for a large one.
+    That is policy iteration for a small model, and modified policy iteration for a large one. At a
+    discount of 1 it finds the best policy among those that end with probability 1.
 
     Args:
         initial_values: `[S]`. A nearby model's values save iterations.
@@ -29,6 +31,8 @@ def solve(
             float type can certify.
         max_iterations: By default, twice what value iteration needs at its worst.
         strict: If False, a solve that misses `tol` returns its last iterate and that iterate's bound.
+        progress: In a plain call, True shows the iteration and the bound, and a function is given the
+            solution so far, about once a second. Ctrl-C then raises `Interrupted`, which holds it too.
 
     Raises:
         SolveError: If the solve fails. Under `jit` or `vmap` it cannot raise: that element's values and
@@ -47,4 +51,5 @@ def solve(
         tol=tol,
         max_iterations=max_iterations,
         strict=strict,
+        progress=progress,
     )

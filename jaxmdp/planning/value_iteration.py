@@ -17,6 +17,7 @@ from jaxmdp.planning.stopping import Frame
 @dataclasses.dataclass(frozen=True)
 class _ValueIteration:
     evaluation = None
+    sweeps_only = True
     first_iteration = 1
 
     def step(
@@ -38,6 +39,7 @@ def value_iteration(
     tol: Any = None,
     max_iterations: Any = None,
     strict: bool = True,
+    progress: Any = False,
 ) -> Solution:
     """The optimal values and policy, by repeating `V <- max_a (r + discount * P V)`.
 
@@ -61,4 +63,5 @@ def value_iteration(
         tol=tol,
         max_iterations=max_iterations,
         strict=strict,
+        progress=progress,
     )

@@ -45,7 +45,7 @@ def perishable_inventory(
         raise ValueError("shelf_life, lead_time and max_demand must be at least 1.")
     fields = jaxmdp.Fields(**{f"field_{i}": max_order + 1 for i in range(lead_time - 1 + shelf_life)})
 
-    def day(costs: list[Array], state: Array, order: Array, demand: Array) -> tuple[Array, Array]:
+    def day(costs: list[Array], state: Array, order: Array, demand: Array) -> tuple[Any, Any]:
         opening = fields.unpack(state)
         on_the_way, stock = opening[: lead_time - 1], list(opening[lead_time - 1 :])
         for age in range(shelf_life) if issue == "lifo" else reversed(range(shelf_life)):

@@ -9,16 +9,18 @@ from jax import Array, lax
 
 from jaxmdp.arrays import is_traced, kahan_add, magnitude, on_cpu, pick
 from jaxmdp.inputs import as_count
+from jaxmdp.models.checks import Fault, checked
+from jaxmdp.models.graph import can_reach, undiscounted
 from jaxmdp.models.mdp import MDP, require_model
-from jaxmdp.models.policies import as_policy
+from jaxmdp.models.policies import as_stage_policy
 from jaxmdp.sampling.draws import as_key_data, stream, threefry
-from jaxmdp.sampling.world import Actor, World, require_sound_simulator, starting_at
+from jaxmdp.sampling.world import Actor, World, require_sound_simulator, require_stages, starting_at
 
 # Episodes that run side by side: a CPU wants them in its cache, and a GPU wants to be full.
 _CPU_BATCH, _GPU_BATCH = 2**13, 2**20
 # Steps whose rewards are added up before they join the total.
 _BLOCK = 16
-_LONGEST_HORIZON = 2**30
+_LONGEST_HORIZON, _LONGEST_EPISODE = 2**30, 2**24
 
 
 class Estimate(NamedTuple):
@@ -27,8 +29,9 @@ class Estimate(NamedTuple):
     Attributes:
         mean: The average discounted return.
         standard_error: Of that average.
-        truncation_bound: The most that the steps past the horizon could add to the exact value.
-        horizon: The steps in an episode.
+        truncation_bound: The most that the steps past the horizon could add to the exact value. At a
+            discount of 1 it is 0 if every episode ended, and infinite otherwise.
+        horizon: The most steps in an episode.
     """
 
     mean: Array
@@ -44,10 +47,11 @@ def monte_carlo(
 
     Args:
         key: One random key, or an array of them for independent estimates.
-        policy: Actions `[S]` or probabilities `[S, A]`.
+        policy: Actions `[S]` or probabilities `[S, A]`, or either for each stage, as `[H, ...]`.
         start: A state or a distribution. By default `mdp.initial`.
         horizon: By default long enough that `discount**horizon` is under 1e-4, and under
-            `0.01 / sqrt(num_episodes)`, which keeps the truncation well below the sampling error.
+            `0.01 / sqrt(num_episodes)`, which keeps the truncation well below the sampling error. At a
+            discount of 1, episodes run until they end. With a policy for each stage, it is H.
 
     >>> store = jaxmdp.problems.retail_store()
     >>> estimate = jaxmdp.monte_carlo(jax.random.key(0), store, jaxmdp.solve(store).policy, 10_000)
@@ -56,17 +60,34 @@ def monte_carlo(
     """
     require_model(mdp)
     key_data, num_episodes = as_key_data(key, "key"), as_count(num_episodes, "num_episodes")
-    if horizon is not None:
-        horizon = as_count(horizon, "horizon")
-    elif not is_traced(mdp.discount) and float(mdp.discount) + float(mdp.discount_remainder) > 1 - 1e-7:
-        raise ValueError("The discount is 1, or too near it to choose a horizon from. Pass horizon.")
-    elif is_traced(mdp) and not is_traced(mdp.discount):
-        # Reverse mode needs a loop of known length.
-        with jax.core.eval_context():
-            horizon = int(_needed_steps(mdp, num_episodes))
-    estimate = _estimate(key_data, starting_at(mdp, start), *as_policy(mdp, policy), num_episodes, horizon)
+    mdp = starting_at(mdp, start)
+    policy, valid, num_stages = as_stage_policy(mdp, policy)
+    if horizon is not None or num_stages is not None:
+        horizon = as_count(num_stages if horizon is None else horizon, "horizon")
+        require_stages(num_stages, horizon)
+    elif undiscounted(mdp) is not False:
+        valid = valid & _check_ending(mdp.names, mdp, policy)[1]
+    elif not is_traced(mdp.discount):
+        if float(mdp.discount) + float(mdp.discount_remainder) > 1 - 1e-7:
+            raise ValueError("The discount is too near 1 to choose a horizon from. Pass horizon.")
+        if is_traced(mdp):
+            # Reverse mode needs a loop of known length.
+            with jax.core.eval_context():
+                horizon = int(_needed_steps(mdp, num_episodes))
+    estimate = _estimate(key_data, mdp, policy, valid, num_episodes, horizon, num_stages)
     require_sound_simulator(mdp, estimate.mean)
     return estimate
+
+
+@checked
+def _check_ending(mdp: MDP, policy: Array) -> tuple[None, list[Fault]]:
+    if mdp.storage.form == "simulator":
+        return None, []
+    stuck = ~can_reach(mdp, policy, mdp.terminal | (mdp.complement > 0))
+    message = (
+        "At a discount of 1, an episode that starts in {state} may never end under this policy. Pass horizon."
+    )
+    return None, [Fault(can_reach(mdp, policy, stuck) & (mdp.initial > 0), message)]
 
 
 def _log_discount(mdp: MDP) -> Array:
@@ -78,43 +99,63 @@ def _needed_steps(mdp: MDP, num_episodes: int) -> Array:
     return jnp.ceil(jnp.log(min(1e-4, 0.01 / num_episodes**0.5)) / lax.stop_gradient(_log_discount(mdp)))
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))
+@functools.partial(jax.jit, static_argnums=(4, 5, 6))
 def _estimate(
-    key_data: Array, mdp: MDP, policy: Array, valid: Array, num_episodes: int, given: int | None
+    key_data: Array,
+    mdp: MDP,
+    policy: Array,
+    valid: Array,
+    num_episodes: int,
+    given: int | None,
+    num_stages: int | None,
 ) -> Estimate:
-    world, actor = World.of(mdp), Actor.of(policy)
+    world, actor = World.of(mdp), Actor.of(policy, num_stages)
     valid &= mdp.valid
     log_discount = _log_discount(mdp)
     horizon: Any = given
     if given is None:
-        needed = _needed_steps(mdp, num_episodes)
+        needed = jnp.where(
+            (mdp.complement == 0) & mdp.episodic, _LONGEST_EPISODE, _needed_steps(mdp, num_episodes)
+        )
         valid &= (needed > 0) & (needed <= _LONGEST_HORIZON)
         horizon = jnp.where(valid, needed, 0).astype(jnp.int32)
 
     num_batches = -(-num_episodes // (_CPU_BATCH if on_cpu() else _GPU_BATCH))
     batch_size = -(-num_episodes // num_batches)
 
-    @functools.partial(jnp.vectorize, signature="(k)->(),()")
-    def moments(key_data: Array) -> tuple[Array, Array]:
+    @functools.partial(jnp.vectorize, signature="(k)->(),(),()")
+    def moments(key_data: Array) -> tuple[Array, Array, Array]:
         key = stream(key_data)
 
-        def add_batch(index: Array, so_far: _Moments) -> _Moments:
+        def add_batch(index: Array, carry: tuple[_Moments, Array]) -> tuple[_Moments, Array]:
             episodes = index.astype(jnp.uint32) * batch_size + jnp.arange(batch_size, dtype=jnp.uint32)
-            returns = _returns(key, episodes, world, actor, log_discount, horizon)
-            return so_far.add(returns, episodes < num_episodes)
+            returns, ended = _returns(key, episodes, world, actor, log_discount, horizon)
+            return carry[0].add(returns, episodes < num_episodes), carry[1] & ended
 
-        total = lax.fori_loop(0, num_batches, add_batch, _Moments(*jnp.zeros(4, mdp.dtype)))
+        start = _Moments(*jnp.zeros(4, mdp.dtype)), jnp.bool_(True)
+        total, ended = lax.fori_loop(0, num_batches, add_batch, start)
         variance = total.squares / (num_episodes - 1) if num_episodes > 1 else jnp.inf
-        return total.mean + total.mean_remainder, jnp.sqrt(lax.stop_gradient(variance) / num_episodes)
+        return total.mean + total.mean_remainder, jnp.sqrt(lax.stop_gradient(variance) / num_episodes), ended
 
-    mean, standard_error = moments(key_data)
-    earned = pick(mdp.rewards, policy) if policy.ndim == 1 else (policy * mdp.rewards).sum(1)
-    tail = jnp.where(earned.any(), magnitude(earned) * jnp.exp(horizon * log_discount) / mdp.complement, 0)
-    # A simulator's rewards are unknown.
-    tail = jnp.where(jnp.isnan(tail), jnp.inf, tail)
+    mean, standard_error, ended = moments(key_data)
+    tail = _tail(mdp, policy, horizon * log_discount, ended, num_stages == given if num_stages else None)
     spoil = jnp.where(valid, jnp.ones_like(mean), jnp.nan)
     return Estimate(
         mean * spoil, standard_error * spoil, tail * spoil, jnp.full(mean.shape, horizon, jnp.int32)
+    )
+
+
+def _tail(mdp: MDP, policy: Array, log_weight: Array, ended: Array, complete: bool | None) -> Array:
+    """The truncation bound. `complete` says whether a policy for each stage was run to its last."""
+    if complete:
+        return jnp.zeros(ended.shape, mdp.dtype)
+    earned = mdp.rewards
+    if complete is None:
+        earned = pick(earned, policy) if policy.ndim == 1 else (policy * earned).sum(1)
+    tail = jnp.where(earned.any(), magnitude(earned) * jnp.exp(log_weight) / mdp.complement, 0)
+    # A simulator's rewards are unknown.
+    return lax.stop_gradient(
+        jnp.where(jnp.isfinite(tail), tail, jnp.where(ended & (mdp.complement == 0), 0, jnp.inf))
     )
 
 
@@ -139,16 +180,20 @@ class _Moments(NamedTuple):
 
 def _returns(
     key: tuple[Array, Array], episodes: Array, world: World, actor: Actor, log_discount: Array, horizon: Any
-) -> Array:
+) -> tuple[Array, Array]:
+    """The episodes' discounted returns, and whether all of them ended."""
     # A deterministic policy needs no word of its own, so each pair of words serves two steps.
     deterministic = isinstance(actor.policy, jax.Array)
     zeros = jnp.zeros(len(episodes), log_discount.dtype)
 
-    def advance(carry: tuple[Array, Array], inputs: tuple[Array, Array, Array]) -> tuple[Any, None]:
-        (states, earned), (weight, transition_bits, action_bits) = carry, inputs
-        actions = jax.vmap(actor.act)(action_bits, states)
-        states, rewards = jax.vmap(world.step)(transition_bits, states, actions)
-        return (states, earned + weight * rewards), None
+    def advance(carry: tuple[Array, Array], inputs: tuple[Array, ...]) -> tuple[Any, None]:
+        (states, earned), (step, weight, transition_bits, action_bits) = carry, inputs
+        actions = jax.vmap(actor.act, (0, 0, None))(action_bits, states, step)
+        moved, rewards = jax.vmap(world.step)(transition_bits, states, actions)
+        return (
+            moved if world.terminal is None else jnp.where(step < horizon, moved, states),
+            earned + weight * rewards,
+        ), None
 
     def run_block(block: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         states, total, remainder = carry
@@ -157,12 +202,27 @@ def _returns(
         words = threefry(key, (steps[::2] if deterministic else steps)[:, None], episodes)
         if deterministic:
             words = (jnp.concatenate(words),) * 2
-        (states, earned), _ = lax.scan(advance, (states, zeros), (weights, *words), unroll=not on_cpu())
+        (states, earned), _ = lax.scan(
+            advance, (states, zeros), (steps, weights, *words), unroll=not on_cpu()
+        )
         return states, *kahan_add(total, remainder, earned)
 
-    def run_block_if_needed(block: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        return lax.cond(world.is_terminal(carry[0]).all(), lambda _, c: c, run_block, block, carry)
+    def over(carry: tuple[Array, Array, Array]) -> Array:
+        return world.is_terminal(carry[0]).all()
 
-    starts = jax.vmap(world.start)(threefry(key, jnp.int32(-1), episodes)[0])
-    body = run_block if world.terminal is None else run_block_if_needed
-    return lax.fori_loop(0, -(-horizon // _BLOCK), body, (starts, zeros, zeros))[1]
+    def run_block_if_needed(block: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        return lax.cond(over(carry), lambda _, c: c, run_block, block, carry)
+
+    carry = jax.vmap(world.start)(threefry(key, jnp.int32(-1), episodes)[0]), zeros, zeros
+    num_blocks = -(-horizon // _BLOCK)
+    if isinstance(horizon, int):
+        carry = lax.fori_loop(
+            0, num_blocks, run_block if world.terminal is None else run_block_if_needed, carry
+        )
+    else:
+        _, carry = lax.while_loop(
+            lambda c: (c[0] < num_blocks) & ~over(c[1]),
+            lambda c: (c[0] + 1, run_block(*c)),
+            (jnp.int32(0), carry),
+        )
+    return carry[1], over(carry)

@@ -11,9 +11,9 @@ from jax import Array, lax
 from jaxmdp.inputs import as_count
 from jaxmdp.memory import require_memory
 from jaxmdp.models.mdp import MDP, require_model
-from jaxmdp.models.policies import as_policy
+from jaxmdp.models.policies import as_stage_policy
 from jaxmdp.sampling.draws import as_key_data, stream, threefry
-from jaxmdp.sampling.world import Actor, World, require_sound_simulator, starting_at
+from jaxmdp.sampling.world import Actor, World, require_sound_simulator, require_stages, starting_at
 
 
 class Trajectory(NamedTuple):
@@ -36,7 +36,7 @@ def simulate(keys: Any, mdp: MDP, policy: Any, num_steps: int, *, start: Any = N
 
     Args:
         keys: One random key, or an array of them.
-        policy: Actions `[S]` or probabilities `[S, A]`.
+        policy: Actions `[S]` or probabilities `[S, A]`, or either for each stage, as `[H, ...]`.
         start: A state or a distribution. By default `mdp.initial`.
 
     >>> robot = jaxmdp.problems.transport_robot()
@@ -51,18 +51,23 @@ def simulate(keys: Any, mdp: MDP, policy: Any, num_steps: int, *, start: Any = N
         f"Keeping {count:,} trajectories of {num_steps:,} steps",
         "jaxmdp.monte_carlo averages returns without keeping them.",
     )
-    trajectory = _simulate(key_data, starting_at(mdp, start), *as_policy(mdp, policy), num_steps)
+    mdp = starting_at(mdp, start)
+    policy, valid, num_stages = as_stage_policy(mdp, policy)
+    require_stages(num_stages, num_steps)
+    trajectory = _simulate(key_data, mdp, policy, valid, num_steps, num_stages)
     require_sound_simulator(mdp, trajectory.rewards)
     return trajectory
 
 
-@functools.partial(jax.jit, static_argnums=4)
-def _simulate(key_data: Array, mdp: MDP, policy: Array, valid: Array, num_steps: int) -> Trajectory:
-    world, actor = World.of(mdp), Actor.of(policy)
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def _simulate(
+    key_data: Array, mdp: MDP, policy: Array, valid: Array, num_steps: int, num_stages: int | None
+) -> Trajectory:
+    world, actor = World.of(mdp), Actor.of(policy, num_stages)
     valid &= mdp.valid
 
-    def step(state: Array, bits: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array, Array]]:
-        action = actor.act(bits[1], state)
+    def step(state: Array, bits: Any) -> tuple[Array, tuple[Array, Array, Array]]:
+        action = actor.act(bits[1], state, bits[2])
         next_state, reward = world.step(bits[0], state, action)
         return next_state, (action, reward, next_state)
 
@@ -70,7 +75,8 @@ def _simulate(key_data: Array, mdp: MDP, policy: Array, valid: Array, num_steps:
     def walk(key_data: Array) -> tuple[Array, ...]:
         key = stream(key_data)
         first = world.start(threefry(key, jnp.int32(0), jnp.int32(1))[0])
-        noise = threefry(key, jnp.arange(num_steps, dtype=jnp.int32), jnp.int32(0))
+        steps = jnp.arange(num_steps, dtype=jnp.int32)
+        noise: Any = *threefry(key, steps, jnp.int32(0)), steps
         _, (actions, rewards, next_states) = lax.scan(step, first, noise)
         states = jnp.concatenate([first[None], next_states])[:-1]
         done = jnp.broadcast_to(world.is_terminal(next_states), num_steps)

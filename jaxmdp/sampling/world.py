@@ -1,13 +1,15 @@
 """A model and a policy, prepared for drawing from."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmdp.arrays import is_traced, take
+from jaxmdp.arrays import is_traced, lookup, take
 from jaxmdp.models.categorical import Categorical, categorical
+from jaxmdp.models.graph import with_ends
 from jaxmdp.models.mdp import MDP
 from jaxmdp.models.options import as_start
 from jaxmdp.models.storage import Sampler
@@ -45,17 +47,24 @@ class World:
 @dataclasses.dataclass(frozen=True)
 class Actor:
     policy: Categorical | Array
+    num_stages: int | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
-    def of(cls, policy: Array) -> "Actor":
-        return cls(policy if policy.ndim == 1 else categorical(policy))
+    def of(cls, policy: Array, num_stages: int | None = None) -> "Actor":
+        return cls(categorical(policy) if jnp.issubdtype(policy.dtype, jnp.floating) else policy, num_stages)
 
-    def act(self, bits: Array, state: Array) -> Array:
+    def act(self, bits: Array, state: Array, step: Any = 0) -> Array:
+        place = (state,) if self.num_stages is None else (jnp.minimum(step, self.num_stages - 1), state)
         return (
-            self.policy.draw(bits, state)
+            self.policy.draw(bits, *place)
             if isinstance(self.policy, Categorical)
-            else take(self.policy, state)
+            else lookup(self.policy, *place)
         )
+
+
+def require_stages(num_stages: int | None, num_steps: int) -> None:
+    if num_stages is not None and num_steps > num_stages:
+        raise ValueError(f"The policy has {num_stages:,} stages, too few for {num_steps:,} steps.")
 
 
 def require_sound_simulator(mdp: MDP, rewards: Array) -> None:
@@ -66,8 +75,8 @@ def require_sound_simulator(mdp: MDP, rewards: Array) -> None:
         )
 
 
-def starting_at(mdp: MDP, start: object) -> MDP:
-    if start is None:
-        return mdp
-    start, valid = as_start(start, mdp.num_states, mdp.state_names, "start")
-    return dataclasses.replace(mdp, start=start, start_valid=valid)
+def starting_at(mdp: MDP, start: Any) -> MDP:
+    if start is not None:
+        start, valid = as_start(start, mdp.num_states, mdp.state_names, "start")
+        mdp = dataclasses.replace(mdp, start=start, start_valid=valid)
+    return with_ends(mdp)

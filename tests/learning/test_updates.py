@@ -1,5 +1,7 @@
 """Each learner against numpy, update for update, on the transitions that it saw."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -31,7 +33,7 @@ def single_steps(run):
     for _ in range(STEPS + 1):
         agents.append(jax.tree.map(np.asarray, state.agent))
         state = run(state, 1).state
-    return zip(agents, agents[1:])
+    return itertools.pairwise(agents)
 
 
 def seen(problem, before, after):

@@ -1,4 +1,4 @@
-"""A tighter error bound for models whose episodes end well within the discount's horizon."""
+"""Error bounds from the length of a policy's episodes."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -8,6 +8,16 @@ from jaxmdp.models.mdp import MDP
 from jaxmdp.planning.choice import Choice, average
 from jaxmdp.planning.linear import Goal, System, solve_system
 from jaxmdp.planning.stopping import Frame, Point, final_rounding
+
+
+def lifetime_margin(mdp: MDP, policy: Array, lifetime: Array) -> tuple[Array, Array]:
+    """The most that each action adds to a guessed lifetime, and the least that the policy takes off it.
+
+    The true lifetime is at most the guess over that margin, if the margin is positive.
+    """
+    longest = magnitude(lifetime)
+    change = mdp.discount * mdp.expect(lifetime) - lifetime[:, None] + mdp.backup_error(longest, longest)
+    return change, jnp.where(mdp.terminal, 1, -average(mdp, policy, change)).min()
 
 
 def lifetime_bound(mdp: MDP, choice: Choice, frame: Frame, point: Point) -> Array:
@@ -22,9 +32,7 @@ def lifetime_bound(mdp: MDP, choice: Choice, frame: Frame, point: Point) -> Arra
     lifetime = jnp.abs(solve_system(System.of(mdp, policy), alive, goal, None).solution) * alive
 
     longest = magnitude(lifetime)
-    slip = mdp.backup_error(longest, longest)
-    change = mdp.discount * mdp.expect(lifetime) - lifetime[:, None] + slip
-    margin = jnp.where(mdp.terminal, 1, -average(mdp, policy, change)).min()
+    change, margin = lifetime_margin(mdp, policy, lifetime)
 
     rounding = frame.error + point.rounding
     scale = 1.1 * (point.spread + rounding) / margin

@@ -1,0 +1,1 @@
+"""Models from the forms that other libraries and files hold them in."""

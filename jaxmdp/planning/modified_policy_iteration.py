@@ -1,0 +1,43 @@
+"""Modified policy iteration."""
+
+from typing import Any
+
+from jaxmdp.inputs import as_count
+from jaxmdp.models.mdp import MDP, require_model
+from jaxmdp.planning.fixed_point import find_fixed_point
+from jaxmdp.planning.policy_step import PolicyStep
+from jaxmdp.planning.solution import Solution
+
+
+def modified_policy_iteration(
+    mdp: MDP,
+    *,
+    sweeps: int | None = None,
+    initial_values: Any = None,
+    tol: Any = None,
+    max_iterations: Any = None,
+    strict: bool = True,
+    progress: Any = False,
+) -> Solution:
+    """The optimal values and policy, by one backup and then some plain sweeps under its greedy policy, in turn.
+
+    Args:
+        sweeps: How many follow each backup. By default, enough to cut their residual 20-fold.
+
+    The other arguments are those of `solve`.
+
+    >>> jaxmdp.modified_policy_iteration(jaxmdp.problems.transport_robot(), sweeps=5).policy.tolist()
+    [2, 0, 0, 1, 1, 3]
+    """
+    require_model(mdp)
+    return find_fixed_point(
+        mdp,
+        PolicyStep(
+            "iterative", partial=True, sweeps=None if sweeps is None else as_count(sweeps, "sweeps", 0)
+        ),
+        initial_values=initial_values,
+        tol=tol,
+        max_iterations=max_iterations,
+        strict=strict,
+        progress=progress,
+    )
