@@ -17,8 +17,9 @@ T = TypeVar("T")
 
 # Outcomes computed at once: a CPU wants them in its cache, and a GPU wants few launches.
 _CPU_CHUNK, _GPU_CHUNK = 2**18, 2**26
-# Events taken at once. A CPU is fastest with one, unless that leaves it under this many outcomes to work on.
+# Events taken at once: on a CPU, enough to make this many outcomes.
 _CPU_MIN_OUTCOMES, _GPU_EVENTS = 2**12, 16
+UNROLLED_EVENTS = 6
 
 
 class Pairs(NamedTuple):
@@ -65,11 +66,9 @@ class Dynamics:
             return self.probabilities(self.params, state, action)
         return self.probabilities
 
-    def successors(self, pairs: Pairs, events: Array) -> Array:
-        """`[events, S, A]`. Those of outcomes that do not count may be strays, and are brought into range."""
-        found = jax.vmap(lambda event: pairs.map(lambda *pair: self.step(self.params, *pair, event)[0]))(
-            events
-        )
+    def successors(self, pairs: Pairs, event: Array) -> Array:
+        """`[S, A]`. Those of outcomes that do not count may be strays, and are brought into range."""
+        found = pairs.map(lambda *pair: self.step(self.params, *pair, event)[0])
         return jnp.clip(found.astype(jnp.int32), 0, self.num_states - 1)
 
     def map_pairs(self, function: Callable[[Array, Array], Any], pairs: Pairs) -> Any:
@@ -108,17 +107,33 @@ class Groups(NamedTuple):
     events: Array  # [groups, size]
     chances: Array
     needed: Array | None  # the groups that count, if not all do
-    successors: Array | None = None  # [groups, size, S, A], if they are kept
+    successors: Array | None = None  # [groups, size, S, A], kept for the first groups
 
-    def fold(self, add: Callable[[T, Array], T], total: T) -> T:
-        """Folds `add(total, group)` over the groups that count."""
+    def fold(self, add: Callable[[T, Array], T], total: T, first: int = 0, stop: int | None = None) -> T:
+        """Folds `add(total, group)` over the groups from `first` to `stop` that count."""
+        stop = len(self.events) if stop is None else stop
+        if first == stop:
+            return total
         if self.needed is None:
             return lax.fori_loop(
-                0, len(self.events), jax.checkpoint(lambda i, x: add(x, i), prevent_cse=False), total
+                first, stop, jax.checkpoint(lambda i, x: add(x, i), prevent_cse=False), total
             )
-        return lax.fori_loop(jnp.int32(0), self.needed, lambda i, x: add(x, i), total)
+        last = jnp.minimum(self.needed, stop)
+
+        def loop(total: T) -> T:
+            return lax.fori_loop(jnp.int32(first), last, lambda i, x: add(x, i), total)
+
+        # XLA hoists work out of a loop, and does it even if the loop never turns.
+        return lax.cond(last > first, loop, lambda total: total, total) if first else loop(total)
 
 
 def group_size(pairs: Pairs) -> int:
     """With one event at a time, a CPU fuses `step`, the gather and the sum into one pass along the states."""
     return -(-_CPU_MIN_OUTCOMES // math.prod(pairs.shape)) if on_cpu() else _GPU_EVENTS
+
+
+def add_terms(total: Array, term: Callable[..., Array], *group: Array) -> Array:
+    """Adds `term` of each event of a group. Written out, a few fuse into one pass along the states."""
+    if len(group[0]) > UNROLLED_EVENTS:
+        return total + jax.vmap(term)(*group).sum(0)
+    return sum((term(*(x[i] for x in group)) for i in range(len(group[0]))), total)

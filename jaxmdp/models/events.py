@@ -1,6 +1,7 @@
 """Models that compute their transitions from a step function, and store none."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable
 from types import MappingProxyType
 from typing import Any
@@ -10,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmdp.arrays import float_type, partial_jvp, take
+from jaxmdp.arrays import float_type, lookup, partial_jvp, take
 from jaxmdp.capture import capture, scalar
 from jaxmdp.inputs import as_array, as_count, as_floats, as_indices
 from jaxmdp.memory import require_memory
 from jaxmdp.models.assembly import Masks, assemble, build_model
 from jaxmdp.models.categorical import Categorical, categorical, cumulative_table
 from jaxmdp.models.checks import Fault, checked
-from jaxmdp.models.dynamics import Dynamics, Groups, Pairs, group_size
+from jaxmdp.models.dynamics import UNROLLED_EVENTS, Dynamics, Groups, Pairs, add_terms, group_size
 from jaxmdp.models.mdp import MDP
 from jaxmdp.models.rows import RowSummary, average_rewards, normalise, safe_indices, summarise
 from jaxmdp.models.sparse import SparseStorage
@@ -25,8 +26,8 @@ from jaxmdp.models.storage import RowFunction, Sampler, Storage
 
 # Up to this many outcomes, reading a table beats calling `step` again. So it does for rows this short.
 _MAX_TABLE, _SHORT_ROW = 2**22, 4
-# The most successors that are kept for one policy, and how many events are then summed in one pass.
-_MAX_KEPT, _KEPT_GROUP = 2**25, 6
+# The most successors that are kept for one policy.
+_MAX_KEPT = 2**25
 
 
 @jax.tree_util.register_dataclass
@@ -54,26 +55,18 @@ class EventStorage(Storage):
         # A solve skips events that weigh one rounding in all.
         return self.num_outcomes + 2
 
-    def _counted(self, state: Array, action: Array) -> tuple[Array, Array]:
-        """This pair if it counts, and otherwise one that does.
-
-        The user's functions may give NaN for a pair that does not count, which no mask afterwards would
-        keep out of a derivative.
-        """
+    def map_rows(self, function: RowFunction) -> Any:
+        # The user's functions may give NaN for a pair that does not count, which no mask afterwards would
+        # keep out of a derivative. Such a pair borrows the numbers of one that counts.
+        dynamics = self.dynamics
         spare_state = self.live.any(1).argmax().astype(jnp.int32)
         spare_action = take(self.live, spare_state).argmax().astype(jnp.int32)
-        live = take(self.live, (state, action))
-        return jnp.where(live, state, spare_state), jnp.where(live, action, spare_action)
 
-    def map_rows(self, function: RowFunction) -> Any:
-        dynamics = self.dynamics
-
-        def row(*pair: Array) -> Any:
-            counted = self._counted(*pair)
-            successors = safe_indices(dynamics.outcomes(*pair)[0], dynamics.num_states)
-            return function(
-                successors, normalise(dynamics.chances(*counted))[0], dynamics.outcomes(*counted)[1]
-            )
+        def row(state: Array, action: Array) -> Any:
+            live = lookup(self.live, state, action)
+            pair = jnp.where(live, state, spare_state), jnp.where(live, action, spare_action)
+            successors = safe_indices(dynamics.outcomes(state, action)[0], dynamics.num_states)
+            return function(successors, normalise(dynamics.chances(*pair))[0], dynamics.outcomes(*pair)[1])
 
         return dynamics.map_pairs(row, self._pairs)
 
@@ -81,27 +74,24 @@ class EventStorage(Storage):
     def _pairs(self) -> Pairs:
         return self.dynamics.pairs(self.states, self.actions)
 
-    def _fold(self, add: Callable[[Array, Array, Array], Array], total: Array) -> Array:
-        """Folds `add(total, successors, chances)` over groups of events whose probabilities all pairs share."""
+    def _fold(self, add: Callable[..., Array], total: Array) -> Array:
+        """Folds `add(total, successors_of, chances, events)` over groups of events that all pairs share."""
         groups = self.groups or self.dynamics.group_events(group_size(self._pairs))
-
-        def add_group(total: Array, i: Array) -> Array:
-            if groups.successors is None:
-                successors = self.dynamics.successors(self._pairs, take(groups.events, i))
-            else:
-                successors = take(groups.successors, i)
-            return add(total, successors, take(groups.chances, i)[:, None, None])
-
-        return groups.fold(add_group, total)
+        kept: Any = () if groups.successors is None else groups.successors
+        computed = functools.partial(self.dynamics.successors, self._pairs)
+        total = groups.fold(
+            lambda x, i: add(x, lambda row: row, take(groups.chances, i), take(kept, i)), total, 0, len(kept)
+        )
+        return groups.fold(
+            lambda x, i: add(x, computed, take(groups.chances, i), take(groups.events, i)), total, len(kept)
+        )
 
     def expect(self, values: Array) -> Array:
         if not self.dynamics.shares_probabilities:
             return self.map_rows(lambda successors, chances, _: (chances * take(values, successors)).sum())
 
-        def add(total: Array, successors: Array, chances: Array) -> Array:
-            if len(chances) > _KEPT_GROUP:
-                return total + (chances * take(values, successors)).sum(0)
-            return sum((chance * take(values, row) for chance, row in zip(chances, successors)), total)
+        def add(total: Array, successors_of: Callable[[Array], Array], *group: Array) -> Array:
+            return add_terms(total, lambda chance, event: chance * take(values, successors_of(event)), *group)
 
         return self._fold(add, jnp.zeros(self._pairs.shape, values.dtype))
 
@@ -109,15 +99,17 @@ class EventStorage(Storage):
         if not self.dynamics.shares_probabilities:
             return super().spread(weights, values)
 
-        def add(total: Array, successors: Array, chances: Array) -> Array:
-            return total.at[successors].add(
-                chances * weights, mode="promise_in_bounds", wrap_negative_indices=False
+        def add(
+            total: Array, successors_of: Callable[[Array], Array], chances: Array, events: Array
+        ) -> Array:
+            places = total.at[jax.vmap(successors_of)(events)]
+            return places.add(
+                chances[:, None, None] * weights, mode="promise_in_bounds", wrap_negative_indices=False
             )
 
         return self._fold(add, jnp.zeros_like(values))
 
-    def expected_rewards(self) -> Array:
-        """Those of a model that has passed its checks."""
+    def computed_rewards(self) -> Array:
         return self.map_rows(lambda _, chances, rewards: average_rewards(chances, rewards)[0])
 
     def restrict(self, actions: Array) -> "EventStorage":
@@ -127,15 +119,20 @@ class EventStorage(Storage):
         dynamics, pairs = self.dynamics, self._pairs
         if not dynamics.shares_probabilities:
             return self
-        if self.actions is None or len(self.actions) * self.num_outcomes > _MAX_KEPT:
+        # A policy is swept many times, so the successors of its likeliest events are worth keeping.
+        size = max(group_size(pairs), UNROLLED_EVENTS)
+        room = 0 if self.actions is None else _MAX_KEPT // (size * dynamics.num_states)
+        if not room:
             return dataclasses.replace(self, groups=dynamics.group_events(group_size(pairs), mass))
-        # A policy is swept many times, so its successors are worth keeping.
-        groups = dynamics.group_events(max(group_size(pairs), _KEPT_GROUP), mass)
-        table = jnp.zeros((*groups.events.shape, *pairs.shape), jnp.int32)
-        table = groups.fold(
-            lambda kept, i: kept.at[i].set(dynamics.successors(pairs, take(groups.events, i))), table
+        groups = dynamics.group_events(size, mass)
+        table = jnp.zeros((*groups.events[:room].shape, *pairs.shape), jnp.int32)
+
+        def keep(table: Array, i: Array) -> Array:
+            return table.at[i].set(jax.vmap(dynamics.successors, (None, 0))(pairs, take(groups.events, i)))
+
+        return dataclasses.replace(
+            self, groups=groups._replace(successors=groups.fold(keep, table, 0, len(table)))
         )
-        return dataclasses.replace(self, groups=groups._replace(successors=table))
 
     def for_sharding(self) -> Storage:
         return dataclasses.replace(self, states=self._pairs.states)
@@ -295,7 +292,7 @@ def _differentiable_rewards(rewards: Array, storage: EventStorage) -> Array:
 
 def _rewards_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     rewards, storage = primals
-    tangent = partial_jvp(EventStorage.expected_rewards, storage, tangents[1])
+    tangent = partial_jvp(EventStorage.computed_rewards, storage, tangents[1])
     return _differentiable_rewards(rewards, storage), tangent
 
 

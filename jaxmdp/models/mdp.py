@@ -54,6 +54,7 @@ class MDP:
     )  # whether it may end: `terminal` was passed, or the discount is 1
     state_names: Names = dataclasses.field(default=None, metadata=_STATIC)
     action_names: Names = dataclasses.field(default=None, metadata=_STATIC)
+    repriced: bool = dataclasses.field(default=False, metadata=_STATIC)  # whether `paying` set the rewards
 
     @property
     def num_states(self) -> int:
@@ -167,6 +168,12 @@ class MDP:
         discount = lax.optimization_barrier(1 - complement)
         remainder = lax.stop_gradient((1 - discount) - complement)
         return dataclasses.replace(self, discount=discount, discount_remainder=remainder)
+
+    def paying(self, rewards: Array) -> "MDP":
+        """For planning alone: the same transitions with other expected rewards, unchecked."""
+        return dataclasses.replace(
+            self, rewards=rewards, cancellation=jnp.zeros((), self.dtype), repriced=True
+        )
 
     def coarsened(self, mass: Array | float) -> "MDP":
         return dataclasses.replace(self, storage=self.storage.coarsened(mass))

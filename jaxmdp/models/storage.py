@@ -82,6 +82,10 @@ class Storage(abc.ABC):
     def rebuild(self, **arguments: Any) -> Any:
         """A new model from this form's constructor. Tables that are not passed are kept."""
 
+    def computed_rewards(self) -> Array | None:
+        """The expected rewards `[S, A]`, if this form computes them and does not store them."""
+        return None
+
     def for_planning(self) -> "Storage":
         """The same transitions in the form that is fastest for many calls of `expect`."""
         return self

@@ -83,9 +83,7 @@ def _search(
     def correct(carry: tuple[Point, Array, Array, Array]) -> tuple[Point, Array, Array, Array]:
         old, complement, iterations, _ = carry
         advantages = jnp.where(mdp.live, old.q - old.values[:, None] - old.middle, 0)
-        shaped = dataclasses.replace(
-            fast.with_complement(complement), rewards=advantages, cancellation=0 * complement
-        )
+        shaped = fast.with_complement(complement).paying(advantages)
         inner_tol = jnp.maximum(old.spread * 1e-4, old.rounding / 16) / complement
         frame, inner = iterate(
             shaped, choice, PolicyStep(partial=True), None, inner_tol, jnp.int32(_INNER_ITERATIONS), 0

@@ -1,6 +1,5 @@
 """The best reward within limits on expected discounted costs: a linear program over occupancies."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -83,7 +82,7 @@ def solve_constrained(mdp: MDP, costs: Any, limits: Any) -> ConstrainedSolution:
 
 
 def _paying(mdp: MDP, rewards: np.ndarray) -> MDP:
-    return dataclasses.replace(mdp, rewards=jnp.asarray(rewards, mdp.dtype))
+    return mdp.paying(jnp.asarray(rewards, mdp.dtype))
 
 
 def _from_start(mdp: MDP, values: Array) -> Array:

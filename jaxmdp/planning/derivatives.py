@@ -71,9 +71,15 @@ def _tangents(
     policy = answer.policy(mdp, choice)
 
     def policy_backup(mdp: MDP) -> tuple[Array, Array]:
-        return average(mdp, policy, mdp.rewards) + mdp.discount * mdp.follow(policy).expect(
-            values
-        ), mdp.discount
+        chain = mdp.follow(policy)
+        # Differentiating only the actions that are taken saves an event model a pass over all the others.
+        computed = None if mdp.repriced or policy.ndim == 2 else chain.storage.computed_rewards()
+        earned = (
+            average(mdp, policy, mdp.rewards)
+            if computed is None
+            else jnp.where(mdp.terminal, 0, computed[:, 0])
+        )
+        return earned + mdp.discount * chain.expect(values), mdp.discount
 
     d_backup, d_discount = partial_jvp(policy_backup, mdp, d_mdp)
     if not choice.is_greedy:

@@ -27,6 +27,7 @@ _KRYLOV_STEPS = 100
 # A block of 12 sweeps turns the periods 2, 3, 4 and 6 into one slow mode.
 _BLOCK, _LONGEST_BLOCK, _DEPTH = 12, 192, 3
 _MAX_DOUBLINGS = 48
+_MOST_SKIPPED = 1e-4
 
 
 def floats_freely(mdp: MDP) -> Array | bool:
@@ -65,8 +66,11 @@ class System:
             moved = self.discount * self.chain.expect(z) - self.drift(z)
         return (z + moved) / 2 if self.lazy else moved
 
-    def coarsened(self, mass: Array | float) -> "System":
-        return dataclasses.replace(self, chain=Chain(self.chain.storage.coarsened(mass), self.chain.weights))
+    @property
+    def rough(self) -> "System":
+        """Close enough to steer by: it may skip a hundredth of the probability that the discount takes."""
+        storage = self.chain.storage.coarsened(jnp.minimum((1 - self.discount) / 100, _MOST_SKIPPED))
+        return dataclasses.replace(self, chain=Chain(storage, self.chain.weights))
 
     def size(self, z: Array) -> Array:
         """The norm that a step of the chain cannot increase."""

@@ -15,8 +15,6 @@ from jaxmdp.planning.stopping import Frame, default_max_iterations
 # A partial evaluation ends once its residual has fallen this far, or after this many sweeps.
 _PARTIAL_REDUCTION = 20
 _PARTIAL_SWEEPS = 400
-# It may also skip this much of each row's probability, or a hundredth of what the discount takes.
-_PARTIAL_MASS = 1e-4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +43,7 @@ class PolicyStep:
             # A policy that may soon change deserves a backup's worth of sweeps, and then only a rough answer.
             patience = 2 + mdp.num_actions // system.chain.num_actions
             goal = Goal(goal.residual, _PARTIAL_SWEEPS, patience, point.spread / _PARTIAL_REDUCTION)
-            system = system.coarsened(jnp.minimum(mdp.complement / 100, _PARTIAL_MASS))
+            system = system.rough
         attempt = solve_system(system, point.residual, goal, self.evaluation)
         correction = attempt.solution + attempt.residual
 

@@ -19,7 +19,7 @@ def solve_accurately(
 
     `periodic` says that there is no discount to damp a periodic chain.
     """
-    frozen = dataclasses.replace(lax.stop_gradient(system).coarsened(unit_roundoff(b.dtype)), lazy=periodic)
+    frozen = dataclasses.replace(lax.stop_gradient(system), lazy=periodic)
     accuracy, share = lax.stop_gradient(accuracy), 0.5 if periodic else 1
     return lax.custom_linear_solve(
         lambda z: z - system.apply(z),
@@ -31,7 +31,7 @@ def solve_accurately(
 
 def _refine(system: System, b: Array, accuracy: Array, max_sweeps: Array, evaluation: str | None) -> Array:
     """Solves again for the true residual, for as long as that halves it."""
-    size, roundoff = system.size(b), unit_roundoff(b.dtype)
+    size, roundoff, rough = system.size(b), unit_roundoff(b.dtype), system.rough
     # At size 1, no residual underflows.
     unit = b / jnp.where(size > 0, size, 1)
 
@@ -46,7 +46,7 @@ def _refine(system: System, b: Array, accuracy: Array, max_sweeps: Array, evalua
     def refine(carry: tuple[Attempt, Array]) -> tuple[Attempt, Array]:
         attempt = carry[0]
         goal = Goal(allowance(attempt, _NOISE) / 2, max_sweeps - attempt.sweeps)
-        step = solve_system(system, attempt.residual, goal, evaluation)
+        step = solve_system(rough, attempt.residual, goal, evaluation)
         z = attempt.solution + (step.solution + step.residual)
         return Attempt(z, (unit - z) + system.apply(z), attempt.sweeps + step.sweeps), system.size(
             attempt.residual

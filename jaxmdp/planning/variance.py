@@ -34,9 +34,7 @@ def return_variance(mdp: MDP, policy: Any, *, evaluation: str | None = None) -> 
     # A concrete discount stays so even under jit, which lets the solver compile one criterion.
     with contextlib.nullcontext() if is_traced(mdp.discount) else jax.core.eval_context():
         squared = mdp.with_complement(mdp.complement * (2 - mdp.complement))
-    surprises = dataclasses.replace(
-        squared, rewards=_surprises(mdp, mean), cancellation=0 * mdp.cancellation, rows_valid=mean.converged
-    )
+    surprises = dataclasses.replace(squared.paying(_surprises(mdp, mean)), rows_valid=mean.converged)
     return evaluate(surprises, policy, evaluation=evaluation).values
 
 

@@ -58,7 +58,8 @@ def best_total(table):
 
 
 def best_gain(table):
-    policy = reference.bellman(table, reference.solve(table._replace(discount=1 - 1e-7))).argmax(1)
+    patient = table._replace(discount=1 - 1e-7)
+    policy = reference.bellman(patient, reference.solve(patient)).argmax(1)
     return reference.gains(table, policy)[0]
 
 
