@@ -21,7 +21,7 @@ from jaxmdp.models.mdp import MDP, Chain
 EVALUATIONS = ("direct", "iterative", "krylov")
 
 # Factorising beats any iteration up to the first size. Up to the second, it is the remedy for slow mixing.
-_ALWAYS_DIRECT, _SOMETIMES_DIRECT = 64, 3000
+_ALWAYS_DIRECT, _SOMETIMES_DIRECT = 128, 3000
 _TINY = 24
 _KRYLOV_STEPS = 100
 # A block of 12 sweeps turns the periods 2, 3, 4 and 6 into one slow mode.

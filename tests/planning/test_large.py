@@ -97,7 +97,7 @@ def test_progress_and_going_on_after_an_interruption(capsys):
 
 @pytest.mark.parametrize("form", ["dense", "sparse", "events"])
 def test_states_that_do_not_divide_evenly_over_devices(form):
-    problem = random_problem(shape=(71, 3, 4))
+    problem = random_problem(shape=(131, 3, 4))
     mdp = jaxmdp.shard(problem.build(form), jax.make_mesh((2, 2), ("x", "y"), devices=jax.devices("cpu")))
     solution = jaxmdp.solve(mdp)
     assert_within_bound(solution, reference.solve(problem.table))

@@ -1,0 +1,1 @@
+"""Benchmarks. Every answer that is timed is also checked."""

@@ -1,0 +1,90 @@
+"""The loops that a researcher would write without a library."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numba
+import numpy as np
+
+
+class Tables(NamedTuple):
+    successors: Any  # [S, A, K]
+    probabilities: Any
+    rewards: Any
+    terminal: Any
+    initial: Any
+    discount: Any
+
+    @classmethod
+    def of(cls, mdp):
+        return cls(*mdp.storage.map_rows(lambda *row: row), mdp.terminal, mdp.initial, mdp.discount)
+
+    def step(self, key, state, action):
+        outcome = jax.random.categorical(key, jnp.log(self.probabilities[state, action]))
+        return self.successors[state, action, outcome], self.rewards[state, action, outcome]
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def q_learning(keys, m, num_steps, episodic):
+    """With the library's default step size and exploration, but ties to the first action."""
+    shape = m.rewards.shape[:2]
+
+    def step(carry, _):
+        q, visits, state, key = carry
+        key, coin, choice, move, restart = jax.random.split(key, 5)
+        random_action = jax.random.randint(choice, (), 0, shape[1])
+        action = jnp.where(jax.random.uniform(coin) < 0.5, random_action, q[state].argmax())
+        next_state, reward = m.step(move, state, action)
+        rate = 1 / (1 + (1 - m.discount) * visits[state, action])
+        q = q.at[state, action].add(rate * (reward + m.discount * q[next_state].max() - q[state, action]))
+        if episodic:
+            next_state = jnp.where(
+                m.terminal[next_state], jax.random.categorical(restart, jnp.log(m.initial)), next_state
+            )
+        return (q, visits.at[state, action].add(1), next_state, key), None
+
+    def run(key):
+        start = jnp.zeros(shape), jnp.zeros(shape), m.initial.argmax(), key
+        return jax.lax.scan(step, start, length=num_steps)[0][0]
+
+    return jax.vmap(run)(keys)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def monte_carlo(key, m, policy, num_episodes, horizon):
+    def step(carry, t):
+        state, total, key = carry
+        key, move = jax.random.split(key)
+        state, reward = m.step(move, state, policy[state])
+        return (state, total + m.discount**t * reward, key), None
+
+    def episode(key):
+        return jax.lax.scan(step, (m.initial.argmax(), 0.0, key), jnp.arange(horizon))[0][1]
+
+    return jax.vmap(episode)(jax.random.split(key, num_episodes)).mean()
+
+
+@numba.njit(parallel=True, fastmath=True)
+def numba_q_learning(num_seeds, successors, cumulative, rewards, discount, start, num_steps):
+    num_states, num_actions, num_outcomes = successors.shape
+    tables = np.zeros((num_seeds, num_states, num_actions), np.float32)
+    for seed in numba.prange(num_seeds):
+        np.random.seed(seed)
+        q, visits, state = tables[seed], np.zeros((num_states, num_actions), np.int32), start
+        for _ in range(num_steps):
+            draw = np.random.random()
+            action = int(2 * draw * num_actions) if draw < 0.5 else q[state].argmax()
+            draw, outcome = np.random.random(), 0
+            while outcome < num_outcomes - 1 and cumulative[state, action, outcome] < draw:
+                outcome += 1
+            next_state = successors[state, action, outcome]
+            best = q[next_state, 0]
+            for other in range(1, num_actions):
+                best = max(best, q[next_state, other])
+            error = rewards[state, action, outcome] + discount * best - q[state, action]
+            q[state, action] += error / (1 + (1 - discount) * visits[state, action])
+            visits[state, action] += 1
+            state = next_state
+    return tables

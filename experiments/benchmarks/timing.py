@@ -1,0 +1,64 @@
+"""Timing, fresh processes and Markdown tables."""
+
+import multiprocessing
+import resource
+import time
+from typing import Any, NamedTuple
+
+import jax
+
+_REPEAT_SECONDS = 1.5
+
+
+class Timing(NamedTuple):
+    result: Any
+    first: float
+    warm: float
+
+
+def once(call):
+    started = time.perf_counter()
+    return jax.block_until_ready(call()), time.perf_counter() - started
+
+
+def timed(call, budget=_REPEAT_SECONDS):
+    """The first call, and the fastest of those that fit in the budget. There is always one more."""
+    result, first = once(call)
+    times = [once(call)[1]]
+    while sum(times) < budget:
+        times.append(once(call)[1])
+    return Timing(result, first, min(times))
+
+
+def in_new_process(function, *arguments, timeout=None):
+    """`function(*arguments)`, or None if it takes longer than the timeout."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        try:
+            return pool.apply_async(function, arguments).get(timeout)
+        except multiprocessing.TimeoutError:
+            return None
+
+
+def peak_megabytes():
+    """Of this process, on Linux."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def compiled_megabytes(function, *arguments):
+    """The inputs, outputs and scratch space of one compiled call."""
+    memory = jax.jit(function).lower(*arguments).compile().memory_analysis()
+    return (memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes) / 1e6
+
+
+def duration(seconds):
+    return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{1000 * seconds:.3g} ms"
+
+
+def header(*titles):
+    print()
+    row(*titles)
+    row(*["---"] * len(titles))
+
+
+def row(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)

@@ -1,0 +1,58 @@
+"""The retail store solved: V*, the form of the policy, and value against policy iteration."""
+
+import functools
+import timeit
+
+import jax
+import numpy as np
+from figures import panels, save
+
+import jaxmdp
+from jaxmdp import plot
+
+jax.config.update("jax_enable_x64", True)
+store = jaxmdp.problems.retail_store()
+best = jaxmdp.solve(store)
+reorder_point = np.flatnonzero(best.policy).max()
+print("V* =", np.round(best.values, 3))
+print(f"policy = {best.policy}: order up to {best.policy[0]} when the stock is {reorder_point} or less")
+
+figure, (values, orders) = panels(2)
+plot.values(store, best.values, ax=values).set(xlabel="stock", ylabel="V*")
+plot.policy(store, best.policy, ax=orders).set(xlabel="stock", ylabel="order")
+save(figure, "store_solution")
+
+figure, (by_iteration, by_time) = panels(2)
+for method in ("direct", "iterative", "krylov"):
+    solution = jaxmdp.policy_iteration(store, evaluation=method)
+    print(f"Policy iteration, {method}: {solution.iterations} iterations, bound {solution.error_bound:.1e}")
+
+
+def plain_sweeps(store, count):
+    start = jax.numpy.zeros(store.num_states)
+    return jax.lax.fori_loop(0, count, lambda _, v: jaxmdp.bellman(store, v).max(1), start)
+
+
+def stopped_early(solver):
+    return lambda store, count: solver(store, max_iterations=count, strict=False).values
+
+
+runs = {
+    "plain sweeps": (plain_sweeps, (1, 10, 100, 200, 400, 800)),
+    "value_iteration": (stopped_early(jaxmdp.value_iteration), range(2, 22, 3)),
+    "policy_iteration": (stopped_early(jaxmdp.policy_iteration), range(1, 4)),
+}
+# One solve is too short to time, so each call runs 200, one after another.
+copies = jax.tree.map(lambda x: np.stack([x] * 200), store.to_dense())
+for name, (run, counts) in runs.items():
+    repeated = jax.jit(lambda copies, count, run=run: jax.lax.map(lambda m: run(m, count), copies)[0])
+    calls = [functools.partial(repeated, jax.device_put(copies), count) for count in counts]
+    errors = [max(np.abs(call() - best.values).max(), 1e-14) for call in calls]
+    times = [1e6 / 200 * min(timeit.repeat(lambda c=c: c().block_until_ready(), number=1)) for c in calls]
+    by_iteration.loglog(counts, errors, "o-", label=name)
+    by_time.loglog(times, errors, "o-")
+    print(f"{name}: error {errors[-1]:.0e} after {counts[-1]} iterations and {times[-1]:.0f} microseconds")
+by_iteration.set(xlabel="iterations", ylabel="largest error")
+by_iteration.legend()
+by_time.set(xlabel="microseconds")
+save(figure, "store_convergence")
