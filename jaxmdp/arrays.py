@@ -119,7 +119,19 @@ stand_in.defjvps(lambda tangent, result, *_: jnp.broadcast_to(tangent, result.sh
 
 def when(condition: Array, update: Callable[[T], T], value: T) -> T:
     """`update(value)` if the condition holds. Unlike `cond`, free under `vmap` if it holds nowhere."""
-    return lax.while_loop(lambda c: c[0], lambda c: (jnp.bool_(False), update(c[1])), (condition, value))[1]
+
+    def apply(value: T) -> T:
+        return jax.tree.map(lambda new, old: jnp.where(condition, new, old), update(value), value)
+
+    return lax.cond(_anywhere(condition), apply, lambda value: value, value)
+
+
+@jax.custom_batching.custom_vmap
+def _anywhere(condition: Array) -> Array:
+    return condition
+
+
+_anywhere.def_vmap(lambda _, __, condition: (_anywhere(condition.any()), False))
 
 
 def partial_jvp(function: Callable[[T], Any], primal: T, tangent: T) -> Any:

@@ -17,11 +17,11 @@ def compare(name, mdp, num_seeds, num_steps, with_numba=False):
     keys, tables = jax.random.split(KEY, num_seeds), textbook.Tables.of(mdp)
     peer = timed(lambda: textbook.q_learning(keys, tables, num_steps, bool(mdp.terminal.any())))
     rate, exact = functools.partial(np.divide, num_seeds * num_steps / 1e6), jaxmdp.solve(mdp).q_values
-    # Runs with different draws agree in how far they have come from the start.
+    # A run must have learnt something, and about as much as the textbook loop.
     error, peer_error = (lambda q: np.abs(q - exact).mean()), np.abs(peer.result - exact).mean()
 
     def report(label, timing, q):
-        np.testing.assert_allclose(error(q), peer_error, rtol=0.2)
+        assert error(q) < min(1.2 * peer_error, error(0))
         cells = f"{rate(timing.warm):.1f}", f"{rate(peer.warm):.2f}", f"{peer.warm / timing.warm:.1f}x"
         row(f"{name}, {num_seeds:,} seeds", label, *cells, duration(timing.first))
 

@@ -57,7 +57,7 @@ class Obvious:
         return self.repeat(lambda v: self.bellman(v).max(1))
 
     def soft(self):
-        return self.repeat(lambda v: jax.nn.logsumexp(self.bellman(v), 1) * ~self.terminal)
+        return self.repeat(lambda v: 0.1 * jax.nn.logsumexp(self.bellman(v) / 0.1, 1) * ~self.terminal)
 
     def evaluate(self):
         return self.repeat(lambda v: (self.policy * jnp.where(self.allowed, self.bellman(v), 0)).sum(1))
@@ -104,7 +104,7 @@ FUNCTIONS = {
     "value_iteration": (values_of(jaxmdp.value_iteration), Obvious.solve, 2 * TOL),
     "policy_iteration": (values_of(jaxmdp.policy_iteration), Obvious.solve, 2 * TOL),
     "modified_policy_iteration": (values_of(jaxmdp.modified_policy_iteration), Obvious.solve, 2 * TOL),
-    "temperature": (values_of(jaxmdp.solve, temperature=1.0), Obvious.soft, 2 * TOL),
+    "temperature": (values_of(jaxmdp.solve, temperature=0.1), Obvious.soft, 2 * TOL),
     "evaluate": (lambda m, p: jaxmdp.evaluate(m, p, tol=TOL).values, Obvious.evaluate, 2 * TOL),
     "occupancy": (lambda m, p: (jaxmdp.occupancy(m, p) * m.rewards).sum(), Obvious.occupancy, 2 * TOL),
     "bellman": (

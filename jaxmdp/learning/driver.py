@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import psutil
-from tqdm import tqdm
 
 from jaxmdp.arrays import in_float64, is_traced, on_cpu
 from jaxmdp.learning.loop import Plan, Run, advance, pad_seeds
+from jaxmdp.progress import progress_bar
 
 _STRETCH_SECONDS = 0.25
 # The first stretch is this many updates, or reads this many table entries, whichever is less.
@@ -30,24 +30,26 @@ def drive(plan: Plan, run: Run, num_steps: int, *, path: str, sharding: Any, pro
     # XLA runs a sequential loop on one core, so each core gets some of the seeds and a call of its own.
     shape = run.state.steps.shape
     threaded = on_cpu() and sharding is None
-    num_parts = min(psutil.cpu_count() or 1, math.prod(shape) // _SEEDS_FOR_A_THREAD) if threaded else 1
+    num_parts = (
+        min(psutil.cpu_count() or 1, math.prod(shape) // _SEEDS_FOR_A_THREAD)
+        if threaded and math.prod(shape) >= 2 * _SEEDS_FOR_A_THREAD
+        else 1
+    )
     parts = _split(run, num_parts) if num_parts > 1 else [run]
     length = max(
         1, min(_FIRST_UPDATES // max(math.prod(shape), 1), _FIRST_ENTRIES // max(run.state.agent.q.size, 1))
     )
-    # This compiles once for all threads, and makes any record of step 0.
-    parts = [stretch(part, np.int32(0), np.int32(0)) for part in parts]
+    if num_parts > 1 or not num_steps:
+        # This compiles once for all threads, and makes any record of step 0.
+        parts = [stretch(part, np.int32(0), np.int32(0)) for part in parts]
 
     done = 0
-    with (
-        ThreadPoolExecutor(len(parts)) as pool,
-        tqdm(total=num_steps, unit=" steps", unit_scale=True, disable=not progress) as bar,
-    ):
+    with ThreadPoolExecutor(len(parts)) as pool, progress_bar(progress, "steps", num_steps) as show:
         while done < num_steps:
             end, started = min(done + length, num_steps), time.perf_counter()
             work = functools.partial(_wait_for, stretch, in_float64(), done, end)
             parts = list(pool.map(work, parts) if len(parts) > 1 else map(work, parts))
-            bar.update(end - done)
+            show(end)
             length = max(1, int((end - done) * min(16, _STRETCH_SECONDS / (time.perf_counter() - started))))
             done = end
     return _join(parts, shape) if num_parts > 1 else parts[0]

@@ -35,7 +35,7 @@ class Agent(NamedTuple):
 class Noise(NamedTuple):
     transition: Array
     mood: Any
-    restart: Array
+    restart: Array  # the state in which a new episode would start
     table: Array
 
 
@@ -56,12 +56,12 @@ class Learner:
         transition, action = threefry(key, step, jnp.int32(0))
         restart, coin = threefry(key, step, jnp.int32(1))
         mood = self.exploration.mood(action, step + 1, self.discount.dtype)
-        return Noise(transition, mood, restart, (coin >> 31).astype(jnp.int32))
+        return Noise(transition, mood, self.world.start(restart), (coin >> 31).astype(jnp.int32))
 
     def begin(self, key: tuple[Array, Array], q: Array) -> tuple[Array, Array]:
         """The first state and action."""
         noise = self.noise(key, jnp.int32(-1))
-        state = self.world.start(noise.restart)
+        state = noise.restart
         return state, self.exploration.act(noise.mood, state, self._acting_row(q, state))
 
     def estimate(self, agent: Agent) -> Array:
@@ -111,7 +111,7 @@ class Learner:
             restart |= episode_steps + 1 >= self.episode_limit
             episode_steps = jnp.where(restart, 0, episode_steps + 1)
         restarts = self.episode_limit is not None or self.world.terminal is not None
-        state = jnp.where(restart, self.world.start(noise.restart), next_state) if restarts else next_state
+        state = jnp.where(restart, noise.restart, next_state) if restarts else next_state
         action = transition.next_action
         if not self.rule.commits_to_next_action:
             action = self.act(q, state, noise.mood)

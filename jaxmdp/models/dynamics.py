@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import on_cpu, take
+from jaxmdp.arrays import on_cpu, take, when
 from jaxmdp.capture import Captured
 from jaxmdp.models.rows import normalise
 
@@ -124,7 +124,7 @@ class Groups(NamedTuple):
             return lax.fori_loop(jnp.int32(first), last, lambda i, x: add(x, i), total)
 
         # XLA hoists work out of a loop, and does it even if the loop never turns.
-        return lax.cond(last > first, loop, lambda total: total, total) if first else loop(total)
+        return when(last > first, loop, total) if first else loop(total)
 
 
 def group_size(pairs: Pairs) -> int:

@@ -143,6 +143,15 @@ class EventStorage(Storage):
     def matrix(self) -> Array:
         return self.tabulate().matrix()
 
+    def mixture(self, weights: Array) -> Array:
+        # Action by action, so that no table is larger than one policy's.
+        def add(total: Array, action: Array) -> tuple[Array, None]:
+            rows = self.restrict(jnp.full(len(weights), action)) if self.actions is None else self
+            return total + rows.tabulate().mixture(take(weights.T, action)[:, None]), None
+
+        actions = jnp.arange(weights.shape[1], dtype=jnp.int32)
+        return lax.scan(add, jnp.zeros((len(weights), len(weights)), weights.dtype), actions)[0]
+
     def dense_rewards(self) -> Array:
         return jnp.where(self.live[..., None], self.tabulate().dense_rewards(), -jnp.inf)
 

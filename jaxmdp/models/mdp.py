@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmdp.arrays import contract, is_traced, pick, unit_roundoff
+from jaxmdp.arrays import is_traced, pick, unit_roundoff
 from jaxmdp.memory import require_memory
 from jaxmdp.models.checks import Names
 from jaxmdp.models.options import as_discount, as_names, as_start, is_discount, is_one
@@ -106,6 +106,11 @@ class MDP:
     def complement(self) -> Array:
         """1 - discount, to full relative precision."""
         return (1 - self.discount) - self.discount_remainder
+
+    @property
+    def exact_discount(self) -> float:
+        """A concrete discount, as it was passed."""
+        return float(self.discount) + float(self.discount_remainder)
 
     def replace(self, **changes: Any) -> "MDP":
         """A model with some of its constructor's arguments changed, checked like a new one."""
@@ -214,7 +219,7 @@ class MDP:
         if self.rewards.ndim > 2:
             parts.append(f"batch {self.rewards.shape[:-2]}")
         elif not is_traced((self.discount, self.allowed, self.terminal)):
-            parts.append(f"discount {float(self.discount) + float(self.discount_remainder):.10g}")
+            parts.append(f"discount {self.exact_discount:.10g}")
             counts = {"terminal": np.sum(self.terminal), "forbidden": np.sum(~np.asarray(self.allowed))}
             parts += [f"{count:,} {kind}" for kind, count in counts.items() if count]
         return f"MDP({', '.join(parts)}, {self.dtype})"
@@ -255,7 +260,7 @@ class Chain:
     def matrix(self) -> Array:
         if self.weights is None:
             return self.storage.matrix()[:, 0]
-        return contract("sa,sat->st", self.weights, self.storage.matrix())
+        return self.storage.mixture(self.weights)
 
 
 def require_model(mdp: Any) -> None:

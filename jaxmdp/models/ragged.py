@@ -91,6 +91,13 @@ class RaggedStorage(Storage):
     def matrix(self) -> Array:
         return self._add_by_successor(self.short.matrix(), [rows.probabilities for rows in self.long])
 
+    def mixture(self, weights: Array) -> Array:
+        table = self.short.mixture(weights)
+        for rows in self.long:
+            shares = weights.at[rows.states, rows.actions].get(mode="fill", fill_value=0)
+            table = table.at[rows.states[:, None], rows.successors].add(shares[:, None] * rows.probabilities)
+        return table
+
     def dense_rewards(self) -> Array:
         short = self.short.dense_rewards()
         if not self.pays_by_outcome:

@@ -86,6 +86,9 @@ class ShardedStorage(Storage):
     def matrix(self) -> Array:
         return self._whole.matrix()
 
+    def mixture(self, weights: Array) -> Array:
+        return self._whole.mixture(weights)
+
     def dense_rewards(self) -> Array:
         return self._whole.dense_rewards()
 

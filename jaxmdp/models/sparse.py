@@ -83,6 +83,11 @@ class SparseStorage(Storage):
     def matrix(self) -> Array:
         return self._by_successor(self.probabilities)
 
+    def mixture(self, weights: Array) -> Array:
+        states = jnp.arange(len(weights))[:, None]
+        table = jnp.zeros((len(weights), len(weights)), weights.dtype)
+        return table.at[states, self.successors].add(self.probabilities * weights, mode="promise_in_bounds")
+
     def dense_rewards(self) -> Array:
         if not self.pays_by_outcome:
             return self.rewards

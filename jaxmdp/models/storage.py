@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxmdp.arrays import lookup
+from jaxmdp.arrays import contract, lookup
 from jaxmdp.models.categorical import Categorical
 
 RowFunction = Callable[[Array, Array, Array], Any]
@@ -70,6 +70,10 @@ class Storage(abc.ABC):
     @abc.abstractmethod
     def matrix(self) -> Array:
         """The transitions as `[S, A, S]`. Its positive entries are the possible successors."""
+
+    def mixture(self, weights: Array) -> Array:
+        """The transitions `[S, S]` when actions are taken with weights `[S, A]`."""
+        return contract("sa,sat->st", weights, self.matrix())
 
     @abc.abstractmethod
     def dense_rewards(self) -> Array:

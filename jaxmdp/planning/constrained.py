@@ -100,7 +100,7 @@ def _program(
     chances = chances / np.bincount(pairs, chances)[pairs]
     shape, columns = (mdp.num_states, live.size), np.arange(live.size)
     leaving = sparse.csc_array((np.ones(live.size), (columns // mdp.num_actions, columns)), shape)
-    flow = leaving - (1 - float(mdp.complement)) * sparse.csc_array((chances, (successors, pairs)), shape)
+    flow = leaving - mdp.exact_discount * sparse.csc_array((chances, (successors, pairs)), shape)
     alive = ~np.asarray(mdp.terminal)
 
     # HiGHS has absolute tolerances, so each row of numbers is brought to size 1.

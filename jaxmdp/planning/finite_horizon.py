@@ -62,8 +62,9 @@ def _induct(
         q = backup(mdp, rewards, later)
         policy = choice.act(mdp, q)
         # Through the chosen action, because a maximum would share a derivative among tied ones.
-        values = (Choice(policy) if choice.is_greedy else choice).values(mdp, q)
-        rounding = measure(*lax.stop_gradient((mdp, choice, later, q))).rounding + mdp.reward_error
+        taken = Choice(policy) if choice.is_greedy else choice
+        values = taken.values(mdp, q)
+        rounding = measure(*lax.stop_gradient((mdp, taken, later, q))).rounding + mdp.reward_error
         kept = values, q if keep_q_values else None, choice.log_policy(mdp, q), policy
         return (values, lax.stop_gradient(mdp.discount * error + rounding)), (kept, error)
 

@@ -23,9 +23,9 @@ from jaxmdp.planning.discounted import search_discounted
 from jaxmdp.planning.failure import nan_unless, raise_on_failure, watch_derivatives
 from jaxmdp.planning.iteration import Method
 from jaxmdp.planning.outcome import Report, first_of, judge
-from jaxmdp.planning.progress import in_stretches
 from jaxmdp.planning.solution import Solution, Status
 from jaxmdp.planning.stopping import default_max_iterations
+from jaxmdp.planning.stretches import in_stretches
 from jaxmdp.planning.total import search_total
 
 

@@ -136,7 +136,7 @@ def _repeat(step: Callable[[Attempt], Attempt], system: System, attempt: Attempt
 def _factorise(system: System, attempt: Attempt) -> Attempt:
     b = attempt.residual
     require_memory(
-        (2 + system.chain.num_actions) * len(b) ** 2 * b.dtype.itemsize,
+        3 * len(b) ** 2 * b.dtype.itemsize,
         f"Direct evaluation of {len(b):,} states",
         'Use evaluation="iterative" or "krylov", or leave the choice to the solver.',
     )

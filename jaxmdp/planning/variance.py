@@ -1,7 +1,7 @@
 """The variance of a policy's return."""
 
-import contextlib
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -11,7 +11,9 @@ from jax import Array
 from jaxmdp.arrays import accurate_sum, is_traced, stand_in, take
 from jaxmdp.models.graph import with_ends
 from jaxmdp.models.mdp import MDP, require_model
-from jaxmdp.planning.evaluate import evaluate
+from jaxmdp.models.policies import as_policy
+from jaxmdp.planning.fixed_point import find_fixed_point
+from jaxmdp.planning.policy_step import PolicyStep
 from jaxmdp.planning.solution import Solution
 
 
@@ -29,13 +31,24 @@ def return_variance(mdp: MDP, policy: Any, *, evaluation: str | None = None) -> 
     1.3333
     """
     require_model(mdp)
-    mdp = with_ends(mdp)
-    mean = evaluate(mdp, policy, evaluation=evaluation)
-    # A concrete discount stays so even under jit, which lets the solver compile one criterion.
-    with contextlib.nullcontext() if is_traced(mdp.discount) else jax.core.eval_context():
+    # Marked as repriced from the start, both solves share one compiled solver.
+    mdp = dataclasses.replace(with_ends(mdp), repriced=True)
+    policy, valid = as_policy(mdp, policy)
+    run = functools.partial(
+        find_fixed_point,
+        method=PolicyStep(evaluation),
+        policy=policy,
+        valid=valid,
+        tol=None,
+        max_iterations=None,
+        strict=True,
+    )
+    mean = run(mdp)
+    if is_traced(mdp.discount):
         squared = mdp.with_complement(mdp.complement * (2 - mdp.complement))
-    surprises = dataclasses.replace(squared.paying(_surprises(mdp, mean)), rows_valid=mean.converged)
-    return evaluate(surprises, policy, evaluation=evaluation).values
+    else:
+        squared = mdp.replace(discount=mdp.exact_discount**2)
+    return run(dataclasses.replace(squared, rewards=_surprises(mdp, mean), rows_valid=mean.converged)).values
 
 
 @jax.jit

@@ -68,7 +68,7 @@ def monte_carlo(
     elif undiscounted(mdp) is not False:
         valid = valid & _check_ending(mdp.names, mdp, policy)[1]
     elif not is_traced(mdp.discount):
-        if float(mdp.discount) + float(mdp.discount_remainder) > 1 - 1e-7:
+        if mdp.exact_discount > 1 - 1e-7:
             raise ValueError("The discount is too near 1 to choose a horizon from. Pass horizon.")
         if is_traced(mdp):
             # Reverse mode needs a loop of known length.

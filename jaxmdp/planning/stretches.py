@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-from tqdm import tqdm
 
 from jaxmdp.models.mdp import MDP
 from jaxmdp.planning.solution import Interrupted, Solution, Status
 from jaxmdp.planning.stopping import default_max_iterations
+from jaxmdp.progress import progress_bar
 
 _STRETCH_SECONDS = 1.0
 # A stretch spends one backup on finding its feet.
@@ -26,7 +26,7 @@ def in_stretches(
     values = jnp.zeros(mdp.num_states, mdp.dtype) if controls.start is None else controls.start
     solution, done, length, bound = None, 0, _SHORTEST_STRETCH, math.inf
     try:
-        with tqdm(unit=" iterations", disable=callable(progress)) as bar:
+        with progress_bar(not callable(progress), "iterations") as show:
             while solution is None or (solution.status == Status.ITERATION_LIMIT and done < limit):
                 started, length = time.perf_counter(), min(length, limit - done)
                 part = solver(
@@ -41,8 +41,7 @@ def in_stretches(
                     else 2
                 )
                 length, bound = max(_SHORTEST_STRETCH, int(length * growth)), float(part.error_bound)
-                bar.set_postfix(bound=f"{bound:.3g}", refresh=False)
-                bar.update(done - bar.n)
+                show(done, f"bound={bound:.3g}")
                 if callable(progress):
                     progress(solution)
     except KeyboardInterrupt:
