@@ -1,8 +1,9 @@
 """Timing, fresh processes and Markdown tables."""
 
 import multiprocessing
-import resource
+import re
 import time
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -40,8 +41,8 @@ def in_new_process(function, *arguments, timeout=None):
 
 
 def peak_megabytes():
-    """Of this process, on Linux."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    """Of this process, on Linux. `getrusage` would count the peak of its parent too."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def compiled_megabytes(function, *arguments):

@@ -19,7 +19,7 @@ from jaxmdp.progress import progress_bar
 _STRETCH_SECONDS = 0.25
 # The first stretch is this many updates, or reads this many table entries, whichever is less.
 _FIRST_UPDATES, _FIRST_ENTRIES = 2**20, 2**28
-_SEEDS_FOR_A_THREAD = 16
+_SEEDS_FOR_A_THREAD = 32
 
 
 def drive(plan: Plan, run: Run, num_steps: int, *, path: str, sharding: Any, progress: bool) -> Run:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmdp.arrays import is_traced
+from jaxmdp.arrays import compiled, is_traced
 
 Names = tuple[str, ...] | None
 
@@ -42,11 +42,15 @@ def checked(prepare: Callable[..., tuple[Any, list[Fault]]]) -> Callable[..., tu
     concrete; traced ones can only be passed on in `valid`.
     """
 
-    @jax.jit
+    @compiled
     @functools.wraps(prepare)
     def run(*arguments: Any) -> tuple[Any, Array]:
         result, faults = prepare(*arguments)
-        return result, ~jnp.array([fault.mask.any() for fault in faults], bool).any()
+        # Joined before they are reduced: XLA takes seconds to fold the reduction of a batch of constants.
+        masks: dict[tuple[int, ...], Any] = {}
+        for fault in faults:
+            masks[fault.mask.shape] = masks.get(fault.mask.shape, False) | fault.mask
+        return result, ~jnp.array([mask.any() for mask in masks.values()], bool).any()
 
     find_faults = jax.jit(lambda *arguments: lax.stop_gradient(prepare(*arguments)[1]))
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import choose_rows, split_last_axis
+from jaxmdp.arrays import choose_rows, compiled, split_last_axis
 from jaxmdp.inputs import as_floats
 from jaxmdp.models.assembly import Masks, assemble, build_model
 from jaxmdp.models.categorical import categorical
@@ -137,6 +137,6 @@ def _read_rows(tables: tuple[Array, Array], masks: Masks) -> tuple[dict[str, Any
     return assemble(DenseStorage.of(transitions, tables[1]), summary, masks)
 
 
-@jax.jit
+@compiled
 def densify(mdp: MDP) -> MDP:
     return mdp.with_storage(DenseStorage.of(mdp.storage.matrix(), mdp.storage.dense_rewards()))

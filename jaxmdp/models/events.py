@@ -20,8 +20,8 @@ from jaxmdp.models.categorical import Categorical, categorical, cumulative_table
 from jaxmdp.models.checks import Fault, checked
 from jaxmdp.models.dynamics import UNROLLED_EVENTS, Dynamics, Groups, Pairs, add_terms, group_size
 from jaxmdp.models.mdp import MDP
+from jaxmdp.models.padded import SparseStorage
 from jaxmdp.models.rows import RowSummary, average_rewards, normalise, safe_indices, summarise
-from jaxmdp.models.sparse import SparseStorage
 from jaxmdp.models.storage import RowFunction, Sampler, Storage
 
 # Up to this many outcomes, reading a table beats calling `step` again. So it does for rows this short.

@@ -4,11 +4,10 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import is_traced, when
+from jaxmdp.arrays import compiled, is_traced, when
 from jaxmdp.models.mdp import MDP
 from jaxmdp.models.options import is_one
 
@@ -87,7 +86,7 @@ def with_loops_ended(mdp: MDP) -> MDP:
     )
 
 
-@jax.jit
+@compiled
 def _ends(mdp: MDP) -> dict[str, Any]:
     return {
         "terminal": with_loops_ended(mdp).terminal,

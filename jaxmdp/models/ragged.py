@@ -15,8 +15,8 @@ from jaxmdp.models.assembly import Masks, assemble, build_model
 from jaxmdp.models.categorical import CumulativeTable, cumulative_table
 from jaxmdp.models.checks import Fault, checked
 from jaxmdp.models.mdp import MDP
+from jaxmdp.models.padded import SparseStorage, padded
 from jaxmdp.models.rows import by_outcome, safe_indices, summarise
-from jaxmdp.models.sparse import SparseStorage, sparse
 from jaxmdp.models.storage import RowFunction, Sampler, Storage
 
 # Long rows share a table with others that are up to this many times as long.
@@ -193,7 +193,7 @@ def from_outcomes(
             long.append(LongRows(*map(np.int32, places), *tables(rows, lengths[rows], lengths[rows].max())))  # type: ignore[arg-type]
         width *= _GROWTH
     if not long:
-        return sparse(short[0], short[1], short[2], discount, **options)
+        return padded(short[0], short[1], short[2], discount, **options)
     return build_model(_read_rows, (short, tuple(long)), shape, discount, **options)
 
 

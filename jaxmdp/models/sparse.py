@@ -1,131 +1,16 @@
 """Models that store a few successors for each state and action."""
 
-import dataclasses
-from collections.abc import Iterable
-from types import MappingProxyType
+import itertools
+from collections.abc import Iterable, Sized
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
 
-from jaxmdp.arrays import choose_rows, take
-from jaxmdp.inputs import as_floats, as_indices, require_shape
-from jaxmdp.models.assembly import Masks, assemble, build_model
-from jaxmdp.models.categorical import categorical
-from jaxmdp.models.checks import Fault, checked
-from jaxmdp.models.dense import DenseStorage
+from jaxmdp.inputs import as_floats, require_shape
 from jaxmdp.models.mdp import MDP
-from jaxmdp.models.options import arrange, as_rewards
-from jaxmdp.models.rows import average_rewards, by_outcome, finite_part, safe_indices, summarise
-from jaxmdp.models.storage import RowFunction, Storage, TableSampler
-
-_UNROLL = 16
-# Up to this many states and outcomes a matrix product beats gathering, and compiles faster.
-_TINY = 24
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class SparseStorage(Storage):
-    """The outcome axis comes first, so that a backup reads each table in order."""
-
-    form = "sparse"
-    state_axes = MappingProxyType({"successors": 1, "probabilities": 1, "rewards": 0})
-
-    successors: Array  # [K, S, A]
-    probabilities: Array  # [K, S, A]
-    rewards: Array  # as passed
-
-    @classmethod
-    def of(cls, successors: Array, probabilities: Array, rewards: Array) -> "SparseStorage":
-        """From tables `[S, A, K]`."""
-        in_range = safe_indices(successors, len(successors))
-        return cls(jnp.moveaxis(in_range, 2, 0), jnp.moveaxis(probabilities, 2, 0), rewards)
-
-    @property
-    def num_outcomes(self) -> int:
-        return self.successors.shape[-3]
-
-    @property
-    def pays_by_outcome(self) -> bool:
-        return self.rewards.ndim == 3
-
-    @property
-    def roundings(self) -> int:
-        return min(self.num_outcomes, _UNROLL + self.num_outcomes // _UNROLL)
-
-    def expect(self, values: Array) -> Array:
-        # Written out, the few terms fuse into one pass; a reduction would store them all first.
-        def total(first: Any, count: int) -> Array:
-            successors = lax.dynamic_slice_in_dim(self.successors, first, count)
-            probabilities = lax.dynamic_slice_in_dim(self.probabilities, first, count)
-            terms = [probabilities[k] * take(values, successors[k]) for k in range(count)]
-            return sum(terms[1:], terms[0])
-
-        groups, last = divmod(self.num_outcomes - 1, _UNROLL)
-        tail = total(groups * _UNROLL, last + 1)
-        if groups == 0:
-            return tail
-        return lax.scan(lambda s, k: (s + total(k, _UNROLL), None), tail, _UNROLL * jnp.arange(groups))[0]
-
-    def map_rows(self, function: RowFunction) -> Any:
-        successors, probabilities, rewards = self.tables()
-        return function(successors, probabilities, by_outcome(rewards, successors))
-
-    def restrict(self, actions: Array) -> "SparseStorage":
-        def chosen(table: Array) -> Array:
-            return choose_rows(table[..., None], actions)[..., 0]
-
-        # Nothing reads a chain's rewards.
-        return SparseStorage(chosen(self.successors), chosen(self.probabilities), self.rewards[:, :1])
-
-    def matrix(self) -> Array:
-        return self._by_successor(self.probabilities)
-
-    def mixture(self, weights: Array) -> Array:
-        states = jnp.arange(len(weights))[:, None]
-        table = jnp.zeros((len(weights), len(weights)), weights.dtype)
-        return table.at[states, self.successors].add(self.probabilities * weights, mode="promise_in_bounds")
-
-    def dense_rewards(self) -> Array:
-        if not self.pays_by_outcome:
-            return self.rewards
-        paid = self._by_successor(self.probabilities * jnp.moveaxis(finite_part(self.rewards), 2, 0))
-        chance = self.matrix()
-        expected, _ = average_rewards(jnp.moveaxis(self.probabilities, 0, 2), self.rewards)
-        marker = jnp.where(jnp.isfinite(expected), 0, lax.stop_gradient(expected))
-        return paid / jnp.where(chance > 0, chance, 1) + marker[..., None]
-
-    def _by_successor(self, amounts: Array) -> Array:
-        _, num_states, num_actions = amounts.shape
-        if self._is_tiny:
-            return jnp.where(self.successors[..., None] == jnp.arange(num_states), amounts[..., None], 0).sum(
-                0
-            )
-        states, actions = jnp.ogrid[:num_states, :num_actions]
-        table = jnp.zeros((num_states, num_actions, num_states), amounts.dtype)
-        return table.at[states, actions, self.successors].add(amounts, mode="promise_in_bounds")
-
-    def for_planning(self) -> Storage:
-        return DenseStorage.of(self.matrix(), self.dense_rewards()) if self._is_tiny else self
-
-    @property
-    def _is_tiny(self) -> bool:
-        return max(self.successors.shape[:2]) <= _TINY
-
-    def sampler(self) -> TableSampler:
-        successors, probabilities, rewards = self.tables()
-        return TableSampler(categorical(probabilities), successors, finite_part(rewards))
-
-    def tables(self) -> tuple[Array, Array, Array]:
-        """The successors, the probabilities and the rewards, as `sparse` takes them."""
-        return jnp.moveaxis(self.successors, 0, 2), jnp.moveaxis(self.probabilities, 0, 2), self.rewards
-
-    def rebuild(self, **arguments: Any) -> MDP:
-        return sparse(
-            **dict[str, Any](zip(("successors", "probabilities", "rewards"), self.tables())) | arguments
-        )
+from jaxmdp.models.options import arrange
+from jaxmdp.models.padded import padded
+from jaxmdp.models.ragged import from_outcomes
 
 
 def sparse(
@@ -145,7 +30,8 @@ def sparse(
 
     Args:
         successors: Next states, `[S, A, K]` in the default layout. A row may repeat one.
-        probabilities: Of the same shape. Pad short rows with probability 0 and any successor.
+        probabilities: Of the same shape. Pad short rows with probability 0 and any successor, or pass
+            nested lists whose rows differ in length, which take memory only for what they list.
         rewards: `[S, A]`, or the shape of `successors` for a reward for each outcome.
 
     The other arguments are those of `dense`.
@@ -153,21 +39,41 @@ def sparse(
     >>> jaxmdp.sparse([[[1]], [[2]], [[0]]], [[[1]], [[1]], [[1]]], [[0], [0], [1]], 0.9, terminal=[0])
     MDP(sparse, 3 states, 1 actions, discount 0.9, 1 terminal, float32)
     """
-    given = as_indices(successors, "successors")
-    table = arrange(given, "successors", layout)
-    probabilities = as_floats(probabilities, "probabilities")
-    require_shape(probabilities, "probabilities", {"that of successors": given.shape})
-    tables = (
-        table,
-        arrange(probabilities, "probabilities", layout),
-        as_rewards(rewards, given, "successors", layout),
+    options: Any = {"allowed": allowed, "terminal": terminal, "initial": initial}
+    options |= {"state_names": state_names, "action_names": action_names}
+    lengths = _row_lengths(successors)
+    if lengths is None or lengths.min() == lengths.max():
+        return padded(successors, probabilities, rewards, discount, layout, **options)
+
+    pairs = arrange(np.arange(lengths.size).reshape(*lengths.shape, 1), "successors", layout)
+    if pairs.shape[2] != 1:
+        raise ValueError(
+            "Rows of different lengths must be the innermost lists, so the layout must end in next."
+        )
+
+    def outcomes(table: Any, name: str) -> list[Any]:
+        found = _row_lengths(table)
+        if found is None or not np.array_equal(found, lengths):
+            raise ValueError(f"The rows of {name} must have the lengths that those of successors have.")
+        return list(itertools.chain.from_iterable(itertools.chain.from_iterable(table)))
+
+    shape = pairs.shape[:2]
+    if _row_lengths(rewards) is None:
+        rewards = as_floats(rewards, "rewards")
+        require_shape(rewards, "rewards", {"[S, A]": shape})
+    else:
+        rewards = outcomes(rewards, "rewards")
+    columns = outcomes(successors, "successors"), outcomes(probabilities, "probabilities"), rewards
+    return from_outcomes(
+        np.repeat(pairs.ravel().argsort(), lengths.ravel()), *columns, shape, discount, **options
     )
-    options = discount, allowed, terminal, initial, state_names, action_names
-    return build_model(_read_rows, tables, table.shape[:2], *options)
 
 
-@checked
-def _read_rows(tables: tuple[Array, Array, Array], masks: Masks) -> tuple[dict[str, Any], list[Fault]]:
-    successors, given, rewards = tables
-    probabilities, summary = summarise(successors, given, rewards, len(successors))
-    return assemble(SparseStorage.of(successors, probabilities, rewards), summary, masks)
+def _row_lengths(table: Any) -> np.ndarray | None:
+    """Of the innermost lists, if the table is a rectangle of lists."""
+    if not isinstance(table, list | tuple) or not all(isinstance(rows, list | tuple) for rows in table):
+        return None
+    listed = all(isinstance(row, Sized) and getattr(row, "ndim", 1) for rows in table for row in rows)
+    if not listed or len(set(map(len, table))) != 1 or not table[0]:
+        return None
+    return np.array([list(map(len, rows)) for rows in table])

@@ -9,11 +9,10 @@ import dataclasses
 import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import magnitude, unit_roundoff, when
+from jaxmdp.arrays import compiled, magnitude, unit_roundoff, when
 from jaxmdp.models.graph import can_reach
 from jaxmdp.models.mdp import MDP, require_model
 from jaxmdp.planning.bellman import backup, reward_table
@@ -53,7 +52,7 @@ def solve_average(
     return dataclasses.replace(solution, gain=watch_derivatives(solution.gain)) if strict else solution
 
 
-@functools.partial(jax.jit, static_argnames="strict")
+@functools.partial(compiled, static_argnames="strict")
 def _solve(mdp: MDP, choice: Choice, controls: Controls, *, strict: bool) -> Solution:
     refusal, mdp, choice = screen(mdp.with_complement(0), choice, controls, True)
     search = implicit_derivative(functools.partial(_search, strict=strict), None, periodic=True)

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmdp.arrays import stand_in
+from jaxmdp.arrays import compiled, stand_in
 from jaxmdp.inputs import as_floats, require_shape
 from jaxmdp.models.checks import Fault, checked
 from jaxmdp.models.mdp import MDP, require_model
@@ -24,7 +23,7 @@ def bellman(mdp: MDP, values: Any) -> Array:
     return _bellman(mdp, *as_values(mdp, values, "values"))
 
 
-@jax.jit
+@compiled
 def _bellman(mdp: MDP, values: Array, valid: Array) -> Array:
     return backup(mdp, reward_table(mdp), values) * jnp.where(mdp.valid & valid, 1, jnp.nan)
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import magnitude
+from jaxmdp.arrays import compiled, magnitude
 from jaxmdp.inputs import as_count
 from jaxmdp.memory import require_memory
 from jaxmdp.models.mdp import MDP, require_model
@@ -48,7 +48,7 @@ def solve_finite_horizon(
     return run_solver(solver, mdp, Choice(None, temperature), Controls(final_values, valid=valid), True)
 
 
-@functools.partial(jax.jit, static_argnames=("horizon", "keep_q_values", "strict"))
+@functools.partial(compiled, static_argnames=("horizon", "keep_q_values", "strict"))
 def _induct(
     mdp: MDP, choice: Choice, controls: Controls, *, horizon: int, keep_q_values: bool, strict: bool
 ) -> Solution:

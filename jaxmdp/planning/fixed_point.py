@@ -6,12 +6,11 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmdp.arrays import is_traced, stand_in, when
+from jaxmdp.arrays import compiled, is_traced, stand_in, when
 from jaxmdp.inputs import as_count, as_number
 from jaxmdp.memory import require_memory
 from jaxmdp.models.graph import undiscounted, with_loops_ended
@@ -149,7 +148,7 @@ def as_solution(mdp: MDP, choice: Choice, answer: Answer, report: Report, level:
     )
 
 
-@functools.partial(jax.jit, static_argnames=("method", "history", "total", "strict"))
+@functools.partial(compiled, static_argnames=("method", "history", "total", "strict"))
 def _solve(
     mdp: MDP,
     choice: Choice,

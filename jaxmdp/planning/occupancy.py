@@ -3,11 +3,10 @@
 import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import is_traced, stand_in
+from jaxmdp.arrays import compiled, is_traced, stand_in
 from jaxmdp.inputs import require_choice
 from jaxmdp.models.graph import can_reach, highest_successor, settle, undiscounted, with_loops_ended
 from jaxmdp.models.mdp import MDP, require_model
@@ -85,7 +84,7 @@ def _visits(
     ).all()
 
 
-@functools.partial(jax.jit, static_argnames=("evaluation", "total"))
+@functools.partial(compiled, static_argnames=("evaluation", "total"))
 def _occupancy(
     mdp: MDP, policy: Array, valid: Array, *, evaluation: str | None, total: bool | None
 ) -> tuple[Array, Array, Array]:
@@ -108,7 +107,7 @@ def _occupancy(
     )
 
 
-@functools.partial(jax.jit, static_argnames="evaluation")
+@functools.partial(compiled, static_argnames="evaluation")
 def _stationary(
     mdp: MDP, policy: Array, valid: Array, *, evaluation: str | None
 ) -> tuple[Array, Array, Array]:

@@ -4,11 +4,10 @@ import dataclasses
 import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmdp.arrays import accurate_sum, is_traced, stand_in, take
+from jaxmdp.arrays import accurate_sum, compiled, is_traced, stand_in, take
 from jaxmdp.models.graph import with_ends
 from jaxmdp.models.mdp import MDP, require_model
 from jaxmdp.models.policies import as_policy
@@ -51,7 +50,7 @@ def return_variance(mdp: MDP, policy: Any, *, evaluation: str | None = None) -> 
     return run(dataclasses.replace(squared, rewards=_surprises(mdp, mean), rows_valid=mean.converged)).values
 
 
-@jax.jit
+@compiled
 def _surprises(mdp: MDP, mean: Solution) -> Array:
     """The expected square of each step's temporal difference."""
     values = stand_in(mean.values, mean.converged, 0)

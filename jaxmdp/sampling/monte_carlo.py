@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import is_traced, kahan_add, magnitude, on_cpu, pick
+from jaxmdp.arrays import compiled, is_traced, kahan_add, magnitude, on_cpu, pick
 from jaxmdp.inputs import as_count
 from jaxmdp.models.checks import Fault, checked
 from jaxmdp.models.graph import can_reach, undiscounted
@@ -99,7 +99,7 @@ def _needed_steps(mdp: MDP, num_episodes: int) -> Array:
     return jnp.ceil(jnp.log(min(1e-4, 0.01 / num_episodes**0.5)) / lax.stop_gradient(_log_discount(mdp)))
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+@functools.partial(compiled, static_argnums=(4, 5, 6))
 def _estimate(
     key_data: Array,
     mdp: MDP,

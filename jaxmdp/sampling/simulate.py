@@ -4,10 +4,10 @@ import functools
 import math
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmdp.arrays import compiled
 from jaxmdp.inputs import as_count
 from jaxmdp.memory import require_memory
 from jaxmdp.models.mdp import MDP, require_model
@@ -59,14 +59,14 @@ def simulate(keys: Any, mdp: MDP, policy: Any, num_steps: int, *, start: Any = N
     return trajectory
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))
+@functools.partial(compiled, static_argnums=(4, 5))
 def _simulate(
     key_data: Array, mdp: MDP, policy: Array, valid: Array, num_steps: int, num_stages: int | None
 ) -> Trajectory:
     world, actor = World.of(mdp), Actor.of(policy, num_stages)
     valid &= mdp.valid
 
-    def step(state: Array, bits: Any) -> tuple[Array, tuple[Array, Array, Array]]:
+    def step(state: Array, bits: Any) -> tuple[Array, Any]:
         action = actor.act(bits[1], state, bits[2])
         next_state, reward = world.step(bits[0], state, action)
         return next_state, (action, reward, next_state)

@@ -56,6 +56,21 @@ def test_spellings_of_terminal(terminal):
     assert jaxmdp.dense(P, R, 0.9, terminal=terminal, state_names="ab").terminal.tolist() == [False, True]
 
 
+def test_rows_of_different_lengths():
+    successors, chances = (
+        [[[1], [0, 1]], [[0], []], [[0, 1, 2], [2]]],
+        [[[1], [0.5, 0.5]], [[1], []], [[0.5, 0.25, 0.25], [1]]],
+    )
+    options = {"discount": 0.5, "allowed": [[1, 1], [1, 0], [1, 1]]}
+    expected = [[2, 1], [0, -np.inf], [1.5, 4]]
+    assert_array_equal(
+        jaxmdp.bellman(jaxmdp.sparse(successors, chances, np.zeros((3, 2)), **options), [0, 4, 8]), expected
+    )
+    swapped = [list(zip(*table)) for table in (successors, chances, successors)]
+    mdp = jaxmdp.sparse(*swapped, layout="action,state,next", **options)
+    assert_array_equal(4 * mdp.rewards[mdp.allowed], 2 * np.array(expected)[mdp.allowed])
+
+
 def test_initial(form):
     problem = random_problem()
     assert_allclose(problem.build(form).initial, ~problem.terminal / (~problem.terminal).sum())

@@ -7,7 +7,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxmdp
-from jaxmdp.models import events
+from jaxmdp.models import dynamics, events
+from jaxmdp.sampling import monte_carlo
 from tests import reference
 from tests.support import KEY, assert_within_bound, random_policy, random_problem, ring
 
@@ -37,6 +38,24 @@ def test_shared_probabilities_are_streamed_and_unlikely_events_skipped(keeps_pol
     )
     assert_allclose(solution.values, values, rtol=1e-5 if precision == "float32" else 1e-12)
     assert_allclose(gradient, slopes[3, 0], rtol=1e-4)
+
+
+def test_the_settings_that_a_gpu_uses(monkeypatch):
+    def results(max_demand):
+        mdp = jaxmdp.problems.perishable_inventory(max_order=5, max_demand=max_demand)
+        solution = jaxmdp.solve(mdp)
+        return solution, jaxmdp.monte_carlo(KEY, mdp, solution.policy, 1000, horizon=50)
+
+    monkeypatch.setattr(events, "_MAX_TABLE", 0)
+    expected = results(60)
+    for module in (dynamics, monte_carlo):
+        monkeypatch.setattr(module, "on_cpu", lambda: False)
+    # One more event, of no weight, keeps the compiled code apart.
+    found = results(61)
+    assert_agree(found[0], expected[0])
+    assert abs(found[1].mean - expected[1].mean) < 4 * found[1].standard_error
+    lowered = jax.jit(lambda: results(62)).trace().lower(lowering_platforms=("cuda",))
+    assert "stablehlo.while" in lowered.as_text()
 
 
 def test_an_event_model_stores_no_outcomes_even_under_grad():

@@ -1,0 +1,155 @@
+"""Sparse models that store the same number of successors for each state and action."""
+
+import dataclasses
+from types import MappingProxyType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmdp.arrays import choose_rows, take
+from jaxmdp.inputs import as_floats, as_indices, require_shape
+from jaxmdp.models.assembly import Masks, assemble, build_model
+from jaxmdp.models.categorical import categorical
+from jaxmdp.models.checks import Fault, checked
+from jaxmdp.models.dense import DenseStorage
+from jaxmdp.models.mdp import MDP
+from jaxmdp.models.options import arrange, as_rewards
+from jaxmdp.models.rows import average_rewards, by_outcome, finite_part, safe_indices, summarise
+from jaxmdp.models.storage import RowFunction, Storage, TableSampler
+
+_UNROLL = 16
+# Up to this many states and outcomes a matrix product beats gathering, and compiles faster.
+_TINY = 24
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SparseStorage(Storage):
+    """The outcome axis comes first, so that a backup reads each table in order."""
+
+    form = "sparse"
+    state_axes = MappingProxyType({"successors": 1, "probabilities": 1, "rewards": 0})
+
+    successors: Array  # [K, S, A]
+    probabilities: Array  # [K, S, A]
+    rewards: Array  # as passed
+
+    @classmethod
+    def of(cls, successors: Array, probabilities: Array, rewards: Array) -> "SparseStorage":
+        """From tables `[S, A, K]`."""
+        in_range = safe_indices(successors, len(successors))
+        return cls(jnp.moveaxis(in_range, 2, 0), jnp.moveaxis(probabilities, 2, 0), rewards)
+
+    @property
+    def num_outcomes(self) -> int:
+        return self.successors.shape[-3]
+
+    @property
+    def pays_by_outcome(self) -> bool:
+        return self.rewards.ndim == 3
+
+    @property
+    def roundings(self) -> int:
+        return min(self.num_outcomes, _UNROLL + self.num_outcomes // _UNROLL)
+
+    def expect(self, values: Array) -> Array:
+        # Written out, the few terms fuse into one pass; a reduction would store them all first.
+        def total(first: Any, count: int) -> Array:
+            successors = lax.dynamic_slice_in_dim(self.successors, first, count)
+            probabilities = lax.dynamic_slice_in_dim(self.probabilities, first, count)
+            terms = [probabilities[k] * take(values, successors[k]) for k in range(count)]
+            return sum(terms[1:], terms[0])
+
+        groups, last = divmod(self.num_outcomes - 1, _UNROLL)
+        tail = total(groups * _UNROLL, last + 1)
+        if groups == 0:
+            return tail
+        return lax.scan(lambda s, k: (s + total(k, _UNROLL), None), tail, _UNROLL * jnp.arange(groups))[0]
+
+    def map_rows(self, function: RowFunction) -> Any:
+        successors, probabilities, rewards = self.tables()
+        return function(successors, probabilities, by_outcome(rewards, successors))
+
+    def restrict(self, actions: Array) -> "SparseStorage":
+        def chosen(table: Array) -> Array:
+            return choose_rows(table[..., None], actions)[..., 0]
+
+        # Nothing reads a chain's rewards.
+        return SparseStorage(chosen(self.successors), chosen(self.probabilities), self.rewards[:, :1])
+
+    def matrix(self) -> Array:
+        return self._by_successor(self.probabilities)
+
+    def mixture(self, weights: Array) -> Array:
+        states = jnp.arange(len(weights))[:, None]
+        table = jnp.zeros((len(weights), len(weights)), weights.dtype)
+        return table.at[states, self.successors].add(self.probabilities * weights, mode="promise_in_bounds")
+
+    def dense_rewards(self) -> Array:
+        if not self.pays_by_outcome:
+            return self.rewards
+        paid = self._by_successor(self.probabilities * jnp.moveaxis(finite_part(self.rewards), 2, 0))
+        chance = self.matrix()
+        expected, _ = average_rewards(jnp.moveaxis(self.probabilities, 0, 2), self.rewards)
+        marker = jnp.where(jnp.isfinite(expected), 0, lax.stop_gradient(expected))
+        return paid / jnp.where(chance > 0, chance, 1) + marker[..., None]
+
+    def _by_successor(self, amounts: Array) -> Array:
+        _, num_states, num_actions = amounts.shape
+        if self._is_tiny:
+            return jnp.where(self.successors[..., None] == jnp.arange(num_states), amounts[..., None], 0).sum(
+                0
+            )
+        states, actions = jnp.ogrid[:num_states, :num_actions]
+        table = jnp.zeros((num_states, num_actions, num_states), amounts.dtype)
+        return table.at[states, actions, self.successors].add(amounts, mode="promise_in_bounds")
+
+    def for_planning(self) -> Storage:
+        return DenseStorage.of(self.matrix(), self.dense_rewards()) if self._is_tiny else self
+
+    @property
+    def _is_tiny(self) -> bool:
+        return max(self.successors.shape[:2]) <= _TINY
+
+    def sampler(self) -> TableSampler:
+        successors, probabilities, rewards = self.tables()
+        return TableSampler(categorical(probabilities), successors, finite_part(rewards))
+
+    def tables(self) -> tuple[Array, Array, Array]:
+        """The successors, the probabilities and the rewards, as `sparse` takes them."""
+        return jnp.moveaxis(self.successors, 0, 2), jnp.moveaxis(self.probabilities, 0, 2), self.rewards
+
+    def rebuild(self, **arguments: Any) -> MDP:
+        return padded(
+            **dict[str, Any](zip(("successors", "probabilities", "rewards"), self.tables())) | arguments
+        )
+
+
+def padded(
+    successors: Any,
+    probabilities: Any,
+    rewards: Any,
+    discount: Any,
+    layout: str = "state,action,next",
+    **options: Any,
+) -> MDP:
+    """`sparse` for tables whose rows have one length."""
+    given = as_indices(successors, "successors")
+    table = arrange(given, "successors", layout)
+    probabilities = as_floats(probabilities, "probabilities")
+    require_shape(probabilities, "probabilities", {"that of successors": given.shape})
+    tables = (
+        table,
+        arrange(probabilities, "probabilities", layout),
+        as_rewards(rewards, given, "successors", layout),
+    )
+    return build_model(_read_rows, tables, table.shape[:2], discount, **options)
+
+
+@checked
+def _read_rows(tables: tuple[Array, Array, Array], masks: Masks) -> tuple[dict[str, Any], list[Fault]]:
+    successors, given, rewards = tables
+    probabilities, summary = summarise(successors, given, rewards, len(successors))
+    return assemble(SparseStorage.of(successors, probabilities, rewards), summary, masks)
