@@ -11,6 +11,15 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 
+@pytest.fixture(autouse=True)
+def quick_compiling(request):
+    """Compiling is most of the suite's time. Tests of rounding and of long runs keep the optimiser that users get."""
+    needs_optimiser = (
+        request.path.parent.name in ("learning", "sampling") or request.path.name == "test_bound.py"
+    )
+    jax.config.update("jax_disable_most_optimizations", not needs_optimiser)
+
+
 @pytest.fixture(params=["float32", "float64"])
 def precision(request):
     with jax.enable_x64(request.param == "float64"):

@@ -8,6 +8,7 @@ WORKER = """
 import sys, jax, numpy as np
 jax.config.update("jax_platforms", "cpu")
 jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
+jax.config.update("jax_disable_most_optimizations", True)
 import jaxmdp
 from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -20,7 +21,7 @@ assert shard.data.shape == (4, 16, 16)
 np.testing.assert_array_equal(shard.data, jaxmdp.q_learning(keys, store, 500).q_values[shard.index])
 
 garnet = jaxmdp.problems.garnet(jax.random.key(0), num_states=3001)
-for mdp in (garnet, jaxmdp.problems.perishable_inventory()):
+for mdp in (garnet, jaxmdp.problems.retail_store()):
     spread, alone = jaxmdp.solve(jaxmdp.shard(mdp)), jaxmdp.solve(mdp)
     values = process_allgather(spread.values, tiled=True)
     np.testing.assert_allclose(values, alone.values, rtol=0, atol=float(spread.error_bound) + float(alone.error_bound))

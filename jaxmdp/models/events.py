@@ -112,6 +112,9 @@ class EventStorage(Storage):
     def computed_rewards(self) -> Array:
         return self.map_rows(lambda _, chances, rewards: average_rewards(chances, rewards)[0])
 
+    def tie_rewards(self, rewards: Array) -> Array:
+        return _differentiable_rewards(lax.stop_gradient(rewards), self)
+
     def restrict(self, actions: Array) -> "EventStorage":
         return dataclasses.replace(self, actions=actions)
 
@@ -289,7 +292,7 @@ def _read_rows(dynamics: Dynamics, masks: Masks) -> tuple[dict[str, Any], list[F
     summary = frozen.map_pairs(row, frozen.pairs())
     allowed, terminal = masks.resolve(summary.rewards)
     storage = EventStorage(dynamics, allowed & ~terminal[:, None])
-    rewards = _differentiable_rewards(summary.rewards, storage)
+    rewards = storage.tie_rewards(summary.rewards)
     return assemble(storage, summary._replace(rewards=rewards), masks)
 
 
@@ -302,7 +305,7 @@ def _differentiable_rewards(rewards: Array, storage: EventStorage) -> Array:
 def _rewards_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     rewards, storage = primals
     tangent = partial_jvp(EventStorage.computed_rewards, storage, tangents[1])
-    return _differentiable_rewards(rewards, storage), tangent
+    return _differentiable_rewards(rewards, storage), jnp.where(storage.live, tangent, 0)
 
 
 _differentiable_rewards.defjvp(_rewards_jvp, symbolic_zeros=True)

@@ -158,7 +158,9 @@ class MDP:
         return dataclasses.replace(other, discount_remainder=self.discount_remainder)
 
     def for_planning(self) -> "MDP":
-        return self.with_storage(self.storage.for_planning())
+        # Tied afresh, a gradient with respect to the model itself reaches an event model's `params`.
+        rewards = self.rewards if self.repriced else self.storage.tie_rewards(self.rewards)
+        return dataclasses.replace(self.with_storage(self.storage.for_planning()), rewards=rewards)
 
     def with_storage(self, storage: Storage) -> "MDP":
         """The same model in another form. Outcomes that merged on the way were rounded as they added up."""

@@ -90,6 +90,10 @@ class Storage(abc.ABC):
         """The expected rewards `[S, A]`, if this form computes them and does not store them."""
         return None
 
+    def tie_rewards(self, rewards: Array) -> Array:
+        """The model's expected rewards. If they came from this form's leaves, so do their derivatives."""
+        return rewards
+
     def for_planning(self) -> "Storage":
         """The same transitions in the form that is fastest for many calls of `expect`."""
         return self

@@ -29,6 +29,8 @@ def garnet(
     >>> jaxmdp.problems.garnet(jax.random.key(0), num_states=50)
     MDP(sparse, 50 states, 4 actions, discount 0.95, float32)
     """
+    if isinstance(key, int):
+        raise ValueError(f"key must be a JAX random key, such as jax.random.key({key}).")
     if not (1 <= num_successors <= num_states and num_actions >= 1):
         raise ValueError(
             "A garnet needs num_actions >= 1 and 1 <= num_successors <= num_states, not "

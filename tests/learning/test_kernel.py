@@ -114,6 +114,22 @@ def test_what_it_cannot_take_takes_the_scan(run, reason, any_device):
         run(path="kernel")
 
 
+def test_a_last_bit_can_send_a_greedy_run_another_way():
+    """Why two compilers may disagree on a few seeds: a rounding breaks a tie between two Q-values."""
+
+    def differing(exploration):
+        rates = (lambda n: 1 / (1 + 0.05 * n)), (lambda n: 20 / (20 + n))
+        first, second = (
+            jaxmdp.q_learning(keys(1024), STORE, 5000, step_size=rate, exploration=exploration)
+            for rate in rates
+        )
+        parted = (first.visits != second.visits).any((1, 2))
+        assert_array_equal(jnp.abs(first.q_values - second.q_values).max((1, 2)) > 1e-3, parted)
+        return parted.mean()
+
+    assert differing(1.0) == 0 < differing(0.3) < 0.1
+
+
 def test_the_device_decides():
     assert RUNS["store"](keys(2), 5, path="auto").path == ("scan" if kernel.device_obstacle() else "kernel")
 

@@ -27,7 +27,7 @@ def moved(problem, theta, xp):
 def ours(problem, form, kind):
     def outputs(theta):
         changed, policy = moved(problem, theta, jnp)
-        mdp = changed.build(form)
+        mdp = changed.build(form, terminal=problem.terminal if problem.terminal.any() else None)
         if kind == "occupancy":
             return jaxmdp.occupancy(mdp, policy)[problem.allowed]
         if kind == "soft":
@@ -119,6 +119,15 @@ def test_the_store(precision):
     found = jax.grad(lambda p: jaxmdp.solve(jaxmdp.problems.retail_store(**p)).values[15])(parameters)
     expected = [268.0413, -186.4326, -256.5399, -27.1787, -947.857, 2979.752]
     assert_allclose([found[name] for name in parameters], expected, rtol=tolerance(1e-5, 2e-6))
+
+
+def test_a_gradient_with_respect_to_the_model_itself():
+    slopes = jax.grad(lambda mdp: jaxmdp.solve(mdp).values[15], allow_int=True)(
+        jaxmdp.problems.retail_store()
+    )
+    assert_allclose(
+        [slopes.storage.dynamics.params["price"], slopes.discount], [268.0413, 2979.752], rtol=1e-5
+    )
 
 
 def test_a_captured_array():

@@ -31,7 +31,7 @@ def test_overflow():
 
 def value(scale, discount, stretch):
     problem = PROBLEM._replace(rewards=scale * PROBLEM.rewards, probabilities=stretch * PROBLEM.probabilities)
-    return jaxmdp.solve(problem.build("sparse", discount=discount))
+    return jaxmdp.solve(problem.build("sparse", discount=discount, terminal=None))
 
 
 GOOD_THEN_BAD = jnp.array([0.9, 1.5, jnp.nan, 0.9, 0.9]), jnp.array([1, 1, 1, 2, jnp.nan])

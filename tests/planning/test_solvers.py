@@ -45,8 +45,11 @@ def test_optimal(solver, form, precision):
 
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_under_jit_and_vmap(solver, form):
-    solutions = jax.jit(jax.vmap(SOLVERS[solver]))(stack(*(problem.build(form) for problem in PROBLEMS)))
-    for index, problem in enumerate(PROBLEMS):
+    episodic = solver == "solve"
+    problems = PROBLEMS if episodic else [PROBLEMS[1], random_problem(2, terminal=0)]
+    models = [problem.build(form, terminal=problem.terminal if episodic else None) for problem in problems]
+    solutions = jax.jit(jax.vmap(SOLVERS[solver]))(stack(*models))
+    for index, problem in enumerate(problems):
         check_optimal(element(solutions, index), problem)
 
 
