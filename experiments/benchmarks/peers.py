@@ -17,7 +17,8 @@ def _fastest(call):
     return (result, seconds) if seconds > 5 else (result, timed(call, 1).warm)
 
 
-def quantecon(transitions, rewards, discount, tol, method, sweeps=20):
+def quantecon(transitions, rewards, discount, tol, method, count=None):
+    """`count` is the sweeps of "mpi", or the most iterations of "pi", which may cycle among ties."""
     from quantecon.markov import DiscreteDP
 
     def build(transitions, rewards):
@@ -28,7 +29,8 @@ def quantecon(transitions, rewards, discount, tol, method, sweeps=20):
     model = build(transitions, rewards)
     # Compiles its Numba code.
     model.bellman_operator(np.zeros(len(rewards)), sigma=np.zeros(len(rewards), int))
-    return _fastest(lambda: model.solve(method, epsilon=2 * tol, k=sweeps, max_iter=_LIMIT).v)
+    options = {"k": count, "max_iter": _LIMIT} if method == "mpi" else {"max_iter": count or _LIMIT}
+    return _fastest(lambda: model.solve(method, epsilon=2 * tol, **options).v)
 
 
 def mdpsolver(transitions, rewards, discount, tol, algorithm, sweeps=100):

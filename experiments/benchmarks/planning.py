@@ -53,8 +53,8 @@ WORKLOADS = {
     "lifo": perishable("lifo"),
     "fifo": perishable("fifo"),
     "cycle": (workloads.cycle, 1e-4, [QUANTECON_PI]),
-    "maze": (functools.partial(workloads.maze, 300), 1e-4, [QUANTECON_PI]),
-    "large_maze": (functools.partial(workloads.maze, 1000), 1e-4, [QUANTECON_PI]),
+    "maze": (functools.partial(workloads.maze, 300), 1e-4, [(*QUANTECON_PI, 620)]),
+    "large_maze": (functools.partial(workloads.maze, 1000), 1e-4, [(*QUANTECON_PI, 2050)]),
 }
 if jax.default_backend() != "cpu":
     WORKLOADS |= {

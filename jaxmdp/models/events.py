@@ -221,7 +221,7 @@ def from_events(
     """
     shape = as_count(num_states, "num_states"), as_count(num_actions, "num_actions")
     require_memory(
-        4 * shape[0] * shape[1] * float_type().itemsize,
+        10 * shape[0] * shape[1] * float_type().itemsize,
         f"A model of {shape[0]:,} states and {shape[1]:,} actions",
         "Use fewer states or actions.",
     )

@@ -217,7 +217,8 @@ class MDP:
     def __repr__(self) -> str:
         if not all(isinstance(leaf, jax.Array | np.ndarray) for leaf in (self.rewards, self.discount)):
             return f"MDP({self.storage.form}, rewards={self.rewards!r})"
-        parts = [self.storage.form, f"{self.num_states:,} states", f"{self.num_actions:,} actions"]
+        sizes = (self.num_states, "state"), (self.num_actions, "action")
+        parts = [self.storage.form, *(f"{count:,} {kind}{'s' * (count != 1)}" for count, kind in sizes)]
         if self.rewards.ndim > 2:
             parts.append(f"batch {self.rewards.shape[:-2]}")
         elif not is_traced((self.discount, self.allowed, self.terminal)):

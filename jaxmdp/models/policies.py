@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxmdp.arrays import is_traced, pick
@@ -29,14 +28,14 @@ def as_stage_policy(mdp: MDP, policy: Any) -> tuple[Array, Array, int | None]:
     """Like `as_policy`, but it also takes one policy for each stage, and then says how many there are."""
     policy = as_array(resolve_names(policy, mdp.action_names, "policy"), "policy")
     lists_actions = policy.ndim == 2 and policy.shape[1] == mdp.num_states and policy.dtype.kind in "iu"
-    if lists_actions and policy.shape == mdp.allowed.shape and not is_traced(policy):
-        given = np.asarray(policy)
-        if mdp.num_states > 1 and np.isin(given, (0, 1)).all() and (given.sum(1) == 1).all():
+    ambiguous: Any = False
+    if lists_actions and policy.shape == mdp.allowed.shape:
+        ambiguous = ((policy == 0) | (policy == 1)).all() & (policy.sum(1) == 1).all()
+        if not is_traced(ambiguous) and ambiguous:
             raise ValueError(
                 "This policy could be probabilities [S, A] or actions [H, S]. Pass probabilities as floats: "
                 "[S, A], or [H, S, A] for one policy at each stage."
             )
-        lists_actions = mdp.num_states > 1 or not given.any()
     if not (lists_actions or policy.ndim == 3):
         return *as_policy(mdp, policy), None
     checked_policy, valid = jax.vmap(lambda stage: as_policy(mdp, stage))(policy)
@@ -46,7 +45,7 @@ def as_stage_policy(mdp: MDP, policy: Any) -> tuple[Array, Array, int | None]:
             as_policy(mdp, policy[stage])
         except ValueError as error:
             raise ValueError(f"At stage {stage}: {error}") from None
-    return checked_policy, valid.all(), len(policy)
+    return checked_policy, valid.all() & jnp.logical_not(ambiguous), len(policy)
 
 
 @checked

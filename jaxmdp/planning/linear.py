@@ -204,6 +204,7 @@ def _accelerate(system: System, attempt: Attempt, goal: Goal) -> Attempt:
 
     def block(carry: tuple[Attempt, list[Any], Array]) -> tuple[Attempt, list[Any], Array]:
         before, earlier, length = carry
+        length = jnp.minimum(length, goal.max_sweeps - before.sweeps).astype(jnp.int32)
         # At size 1, no square underflows.
         size = system.size(before.residual)
         b = before.residual / size

@@ -24,8 +24,8 @@ from jaxmdp.planning.solution import Status
 from jaxmdp.planning.stopping import Point, measure
 
 _MAX_SWEEPS = 10**6
-# The outcomes that the search for an upper bound may read, however short the policy's episodes.
-_CERTIFICATE_WORK = 10**7
+# The outcomes and the sweeps that the search for an upper bound may spend, however short the policy's episodes.
+_CERTIFICATE_WORK, _CERTIFICATE_SWEEPS = 10**9, 50_000
 
 
 class _Stand(NamedTuple):
@@ -163,9 +163,10 @@ def _ceiling(mdp: MDP, choice: Choice, stand: _Stand) -> Array:
     than its best successor, exactly.
     """
     rewards, error = reward_table(mdp), 2 * (stand.point.rounding + mdp.reward_error)
-    most = 100 + jnp.maximum(
-        10 * stand.lifetime.max(), _CERTIFICATE_WORK / (math.prod(rewards.shape) * mdp.storage.num_outcomes)
+    affordable = min(
+        _CERTIFICATE_WORK // (math.prod(rewards.shape) * mdp.storage.num_outcomes), _CERTIFICATE_SWEEPS
     )
+    most = 100 + jnp.maximum(10 * stand.lifetime.max(), affordable)
 
     def raise_values(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         values = carry[0]

@@ -109,6 +109,13 @@ def test_the_best_action_depends_on_the_time_left():
         jaxmdp.simulate(KEY, mdp, solution.policy.at[1, 0].set(7), 3)
 
 
+def test_a_square_integer_policy_that_could_be_either_kind_is_refused():
+    mdp, either = case_model(load_case("finite_horizon")), np.eye(2, dtype=int)
+    with pytest.raises(ValueError, match="Pass probabilities as floats"):
+        jaxmdp.simulate(KEY, mdp, either, 2)
+    assert np.isnan(jax.jit(lambda policy: jaxmdp.simulate(KEY, mdp, policy, 2).rewards)(either)).all()
+
+
 def test_putermans_inventory():
     """Puterman, Markov Decision Processes, section 4.6.1."""
 
