@@ -4,7 +4,7 @@ import jax
 import pytest
 from hypothesis import settings
 
-from jaxmdp.models import dynamics, events
+from jaxmdp.models import dynamics, event_storage
 
 jax.config.update("jax_num_cpu_devices", 4)
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -18,6 +18,13 @@ def quick_compiling(request):
         request.path.parent.name in ("learning", "sampling") or request.path.name == "test_bound.py"
     )
     jax.config.update("jax_disable_most_optimizations", not needs_optimiser)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def release_compiled_code():
+    """Each compiled kernel holds memory maps, and XLA crashes when a process runs out of them."""
+    yield
+    jax.clear_caches()
 
 
 @pytest.fixture(params=["float32", "float64"])
@@ -36,7 +43,7 @@ def float64():
 def form(request, monkeypatch):
     """A "streamed" model takes the path of an event model that is too large to tabulate."""
     if request.param == "streamed":
-        monkeypatch.setattr(events, "_MAX_TABLE", 0)
+        monkeypatch.setattr(event_storage, "_MAX_TABLE", 0)
         monkeypatch.setattr(dynamics, "_CPU_CHUNK", 100)
     return request.param
 

@@ -1,9 +1,6 @@
-"""Models that compute their transitions from a step function, and store none."""
+"""Building a model from a random event and its effect."""
 
-import dataclasses
-import functools
 from collections.abc import Callable, Iterable
-from types import MappingProxyType
 from typing import Any
 
 import jax
@@ -11,183 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmdp.arrays import float_type, lookup, partial_jvp, take
+from jaxmdp.arrays import float_type
 from jaxmdp.capture import capture, scalar
 from jaxmdp.inputs import as_array, as_count, as_floats, as_indices
 from jaxmdp.memory import require_memory
 from jaxmdp.models.assembly import Masks, assemble, build_model
-from jaxmdp.models.categorical import Categorical, categorical, cumulative_table
 from jaxmdp.models.checks import Fault, checked
-from jaxmdp.models.dynamics import UNROLLED_EVENTS, Dynamics, Groups, Pairs, add_terms, group_size
+from jaxmdp.models.dynamics import Dynamics
+from jaxmdp.models.event_storage import EventStorage
 from jaxmdp.models.mdp import MDP
-from jaxmdp.models.padded import SparseStorage
-from jaxmdp.models.rows import RowSummary, average_rewards, normalise, safe_indices, summarise
-from jaxmdp.models.storage import RowFunction, Sampler, Storage
-
-# Up to this many outcomes, reading a table beats calling `step` again. So it does for rows this short.
-_MAX_TABLE, _SHORT_ROW = 2**22, 4
-# The most successors that are kept for one policy.
-_MAX_KEPT = 2**25
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class EventStorage(Storage):
-    form = "events"
-    state_axes = MappingProxyType({"states": 0, "actions": 0, "groups.successors": 2})
-
-    dynamics: Dynamics
-    live: Array  # [S, A]
-    states: Array | None = None  # whose rows these are: all, unless `for_sharding` has listed them
-    actions: Array | None = None  # set by `restrict`
-    groups: Groups | None = None  # set by `coarsened`
-
-    @property
-    def num_outcomes(self) -> int:
-        return self.dynamics.num_events
-
-    @property
-    def pays_by_outcome(self) -> bool:
-        return True
-
-    @property
-    def roundings(self) -> int:
-        # A solve skips events that weigh one rounding in all.
-        return self.num_outcomes + 2
-
-    def map_rows(self, function: RowFunction) -> Any:
-        # The user's functions may give NaN for a pair that does not count, which no mask afterwards would
-        # keep out of a derivative. Such a pair borrows the numbers of one that counts.
-        dynamics = self.dynamics
-        spare_state = self.live.any(1).argmax().astype(jnp.int32)
-        spare_action = take(self.live, spare_state).argmax().astype(jnp.int32)
-
-        def row(state: Array, action: Array) -> Any:
-            live = lookup(self.live, state, action)
-            pair = jnp.where(live, state, spare_state), jnp.where(live, action, spare_action)
-            successors = safe_indices(dynamics.outcomes(state, action)[0], dynamics.num_states)
-            return function(successors, normalise(dynamics.chances(*pair))[0], dynamics.outcomes(*pair)[1])
-
-        return dynamics.map_pairs(row, self._pairs)
-
-    @property
-    def _pairs(self) -> Pairs:
-        return self.dynamics.pairs(self.states, self.actions)
-
-    def _fold(self, add: Callable[..., Array], total: Array) -> Array:
-        """Folds `add(total, successors_of, chances, events)` over groups of events that all pairs share."""
-        groups = self.groups or self.dynamics.group_events(group_size(self._pairs))
-        kept: Any = () if groups.successors is None else groups.successors
-        computed = functools.partial(self.dynamics.successors, self._pairs)
-        total = groups.fold(
-            lambda x, i: add(x, lambda row: row, take(groups.chances, i), take(kept, i)), total, 0, len(kept)
-        )
-        return groups.fold(
-            lambda x, i: add(x, computed, take(groups.chances, i), take(groups.events, i)), total, len(kept)
-        )
-
-    def expect(self, values: Array) -> Array:
-        if not self.dynamics.shares_probabilities:
-            return self.map_rows(lambda successors, chances, _: (chances * take(values, successors)).sum())
-
-        def add(total: Array, successors_of: Callable[[Array], Array], *group: Array) -> Array:
-            return add_terms(total, lambda chance, event: chance * take(values, successors_of(event)), *group)
-
-        return self._fold(add, jnp.zeros(self._pairs.shape, values.dtype))
-
-    def spread(self, weights: Array, values: Array) -> Array:
-        if not self.dynamics.shares_probabilities:
-            return super().spread(weights, values)
-
-        def add(
-            total: Array, successors_of: Callable[[Array], Array], chances: Array, events: Array
-        ) -> Array:
-            places = total.at[jax.vmap(successors_of)(events)]
-            return places.add(
-                chances[:, None, None] * weights, mode="promise_in_bounds", wrap_negative_indices=False
-            )
-
-        return self._fold(add, jnp.zeros_like(values))
-
-    def computed_rewards(self) -> Array:
-        return self.map_rows(lambda _, chances, rewards: average_rewards(chances, rewards)[0])
-
-    def tie_rewards(self, rewards: Array) -> Array:
-        return _differentiable_rewards(lax.stop_gradient(rewards), self)
-
-    def restrict(self, actions: Array) -> "EventStorage":
-        return dataclasses.replace(self, actions=actions)
-
-    def coarsened(self, mass: Array | float) -> Storage:
-        dynamics, pairs = self.dynamics, self._pairs
-        if not dynamics.shares_probabilities:
-            return self
-        # A policy is swept many times, so the successors of its likeliest events are worth keeping.
-        size = max(group_size(pairs), UNROLLED_EVENTS)
-        room = 0 if self.actions is None else _MAX_KEPT // (size * dynamics.num_states)
-        if not room:
-            return dataclasses.replace(self, groups=dynamics.group_events(group_size(pairs), mass))
-        groups = dynamics.group_events(size, mass)
-        table = jnp.zeros((*groups.events[:room].shape, *pairs.shape), jnp.int32)
-
-        def keep(table: Array, i: Array) -> Array:
-            return table.at[i].set(jax.vmap(dynamics.successors, (None, 0))(pairs, take(groups.events, i)))
-
-        return dataclasses.replace(
-            self, groups=groups._replace(successors=groups.fold(keep, table, 0, len(table)))
-        )
-
-    def for_sharding(self) -> Storage:
-        return dataclasses.replace(self, states=self._pairs.states)
-
-    def tabulate(self) -> SparseStorage:
-        return SparseStorage.of(*self.map_rows(lambda *row: row))
-
-    def matrix(self) -> Array:
-        return self.tabulate().matrix()
-
-    def mixture(self, weights: Array) -> Array:
-        # Action by action, so that no table is larger than one policy's.
-        def add(total: Array, action: Array) -> tuple[Array, None]:
-            rows = self.restrict(jnp.full(len(weights), action)) if self.actions is None else self
-            return total + rows.tabulate().mixture(take(weights.T, action)[:, None]), None
-
-        actions = jnp.arange(weights.shape[1], dtype=jnp.int32)
-        return lax.scan(add, jnp.zeros((len(weights), len(weights)), weights.dtype), actions)[0]
-
-    def dense_rewards(self) -> Array:
-        return jnp.where(self.live[..., None], self.tabulate().dense_rewards(), -jnp.inf)
-
-    @property
-    def _is_small(self) -> bool:
-        return self.live.size * self.num_outcomes <= _MAX_TABLE or self.num_outcomes <= _SHORT_ROW
-
-    def for_planning(self) -> Storage:
-        return self.tabulate().for_planning() if self._is_small else self
-
-    def sampler(self) -> Sampler:
-        if self.dynamics.shares_probabilities:
-            return EventSampler(self.dynamics, categorical(normalise(self.dynamics.chances())[0]))
-        return self.tabulate().sampler() if self._is_small else EventSampler(self.dynamics, None)
-
-    def rebuild(self, **arguments: Any) -> MDP:
-        if "params" in arguments and "step" not in arguments:
-            arguments["params"] = _conform(arguments["params"], self.dynamics.params)
-        names = "step", "probabilities", "params", "num_states", "num_actions"
-        return from_events(**{name: getattr(self.dynamics, name) for name in names} | arguments)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class EventSampler:
-    dynamics: Dynamics
-    events: Categorical | None  # None where each pair has its own probabilities
-
-    def draw(self, bits: Array, state: Array, action: Array) -> tuple[Array, Array]:
-        dynamics = self.dynamics
-        events = self.events or cumulative_table(normalise(dynamics.chances(state, action))[0])
-        next_state, reward = dynamics.step(dynamics.params, state, action, events.draw(bits))
-        return safe_indices(next_state, dynamics.num_states), reward
+from jaxmdp.models.rows import RowSummary, summarise
 
 
 def from_events(
@@ -239,6 +69,13 @@ def from_events(
     return build_model(
         _read_rows, dynamics, shape, discount, allowed, terminal, initial, state_names, action_names
     )
+
+
+def rebuild(dynamics: Dynamics, arguments: dict[str, Any]) -> MDP:
+    if "params" in arguments and "step" not in arguments:
+        arguments["params"] = _conform(arguments["params"], dynamics.params)
+    names = "step", "probabilities", "params", "num_states", "num_actions"
+    return from_events(**{name: getattr(dynamics, name) for name in names} | arguments)
 
 
 def _as_parameter(leaf: Any) -> Any:
@@ -294,18 +131,3 @@ def _read_rows(dynamics: Dynamics, masks: Masks) -> tuple[dict[str, Any], list[F
     storage = EventStorage(dynamics, allowed & ~terminal[:, None])
     rewards = storage.tie_rewards(summary.rewards)
     return assemble(storage, summary._replace(rewards=rewards), masks)
-
-
-@jax.custom_jvp
-def _differentiable_rewards(rewards: Array, storage: EventStorage) -> Array:
-    """Only a derivative pays for a second pass, which leaves out the pairs that the first found forbidden."""
-    return rewards
-
-
-def _rewards_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    rewards, storage = primals
-    tangent = partial_jvp(EventStorage.computed_rewards, storage, tangents[1])
-    return _differentiable_rewards(rewards, storage), jnp.where(storage.live, tangent, 0)
-
-
-_differentiable_rewards.defjvp(_rewards_jvp, symbolic_zeros=True)

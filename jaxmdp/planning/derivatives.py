@@ -16,9 +16,9 @@ from jaxmdp.arrays import partial_jvp
 from jaxmdp.models.mdp import MDP
 from jaxmdp.planning.bellman import backup, mask_forbidden
 from jaxmdp.planning.choice import Choice, average
-from jaxmdp.planning.linear import System
 from jaxmdp.planning.refinement import solve_accurately
 from jaxmdp.planning.stopping import default_max_iterations
+from jaxmdp.planning.system import System
 
 
 class Answer(NamedTuple):

@@ -8,9 +8,9 @@ from jaxmdp.models.mdp import MDP
 from jaxmdp.planning.choice import Choice
 from jaxmdp.planning.iteration import Method, iterate
 from jaxmdp.planning.lifetime import lifetime_bound
-from jaxmdp.planning.linear import floats_freely
 from jaxmdp.planning.outcome import LOOSE_BOUND, Outcome, first_of
 from jaxmdp.planning.stopping import error_bound, offset, target_spread
+from jaxmdp.planning.system import floats_freely
 
 
 def search_discounted(

@@ -6,8 +6,9 @@ from jax import Array
 from jaxmdp.arrays import magnitude
 from jaxmdp.models.mdp import MDP
 from jaxmdp.planning.choice import Choice, average
-from jaxmdp.planning.linear import Goal, System, solve_system
+from jaxmdp.planning.linear import Goal, solve_system
 from jaxmdp.planning.stopping import Frame, Point, final_rounding
+from jaxmdp.planning.system import System
 
 
 def lifetime_margin(mdp: MDP, policy: Array, lifetime: Array) -> tuple[Array, Array]:

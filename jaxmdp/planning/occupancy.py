@@ -14,10 +14,11 @@ from jaxmdp.models.policies import as_policy
 from jaxmdp.planning.choice import Choice, as_probabilities
 from jaxmdp.planning.failure import nan_unless, watch_derivatives
 from jaxmdp.planning.fixed_point import Controls, screen
-from jaxmdp.planning.linear import EVALUATIONS, System
+from jaxmdp.planning.linear import EVALUATIONS
 from jaxmdp.planning.refinement import solve_accurately
 from jaxmdp.planning.solution import SolveError, Status
 from jaxmdp.planning.stopping import default_max_iterations
+from jaxmdp.planning.system import System
 
 
 def occupancy(mdp: MDP, policy: Any, *, evaluation: str | None = None) -> Array:

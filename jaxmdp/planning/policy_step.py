@@ -9,8 +9,9 @@ from jaxmdp.inputs import require_choice
 from jaxmdp.models.mdp import MDP
 from jaxmdp.planning.choice import Choice
 from jaxmdp.planning.iteration import Progress, Step
-from jaxmdp.planning.linear import EVALUATIONS, Goal, System, solve_system
+from jaxmdp.planning.linear import EVALUATIONS, Goal, solve_system
 from jaxmdp.planning.stopping import Frame, default_max_iterations
+from jaxmdp.planning.system import System
 
 # A partial evaluation ends once its residual has fallen this far, or after this many sweeps.
 _PARTIAL_REDUCTION = 20

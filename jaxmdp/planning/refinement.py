@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmdp.arrays import unit_roundoff
-from jaxmdp.planning.linear import Attempt, Goal, System, solve_system
+from jaxmdp.planning.linear import Attempt, Goal, solve_system
+from jaxmdp.planning.system import System
 
 # In units of rounding, a residual that is not worth refining, and one that rounding cannot explain.
 _NOISE, _FAILURE = 4, 1024

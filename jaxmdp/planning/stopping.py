@@ -14,7 +14,7 @@ from jax import Array
 from jaxmdp.arrays import maxima, unit_roundoff
 from jaxmdp.models.mdp import MDP
 from jaxmdp.planning.choice import Choice
-from jaxmdp.planning.linear import floats_freely
+from jaxmdp.planning.system import floats_freely
 
 # Once the residual is this share of the rounding, further work could tighten the bound by a fifth at most.
 _FLOOR = 1 / 4

@@ -18,10 +18,11 @@ from jaxmdp.planning.bellman import backup, reward_table
 from jaxmdp.planning.choice import Choice, as_probabilities
 from jaxmdp.planning.iteration import Method
 from jaxmdp.planning.lifetime import lifetime_margin
-from jaxmdp.planning.linear import Goal, System, solve_system
+from jaxmdp.planning.linear import Goal, solve_system
 from jaxmdp.planning.outcome import Outcome, first_of
 from jaxmdp.planning.solution import Status
 from jaxmdp.planning.stopping import Point, measure
+from jaxmdp.planning.system import System
 
 _MAX_SWEEPS = 10**6
 # The outcomes and the sweeps that the search for an upper bound may spend, however short the policy's episodes.

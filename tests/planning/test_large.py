@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxmdp
-from jaxmdp.models import dynamics, events
+from jaxmdp.models import dynamics, event_storage
 from jaxmdp.sampling import monte_carlo
 from tests import reference
 from tests.support import KEY, assert_within_bound, random_policy, random_problem, ring
@@ -31,8 +31,8 @@ def test_shared_probabilities_are_streamed_and_unlikely_events_skipped(keeps_pol
 
     with jax.enable_x64():
         values, slopes = exact([2.0]), reference.derivative(exact, [2.0])
-    monkeypatch.setattr(events, "_MAX_TABLE", 0)
-    monkeypatch.setattr(events, "_MAX_KEPT", 4200 * keeps_policy)
+    monkeypatch.setattr(event_storage, "_MAX_TABLE", 0)
+    monkeypatch.setattr(event_storage, "_MAX_KEPT", 4200 * keeps_policy)
     gradient, solution = jax.grad(lambda mean: ((s := jaxmdp.solve(build(mean))).values[3], s), has_aux=True)(
         2.0
     )
@@ -46,7 +46,7 @@ def test_the_settings_that_a_gpu_uses(monkeypatch):
         solution = jaxmdp.solve(mdp)
         return solution, jaxmdp.monte_carlo(KEY, mdp, solution.policy, 1000, horizon=50)
 
-    monkeypatch.setattr(events, "_MAX_TABLE", 0)
+    monkeypatch.setattr(event_storage, "_MAX_TABLE", 0)
     expected = results(60)
     for module in (dynamics, monte_carlo):
         monkeypatch.setattr(module, "on_cpu", lambda: False)
