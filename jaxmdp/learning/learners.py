@@ -51,10 +51,11 @@ def q_learning(
     Raises:
         SolveError: If a run's numbers stop being finite. Under `jit` or `vmap`, that seed's results are NaN.
 
-    >>> robot = jaxmdp.problems.transport_robot()
-    >>> learned = jaxmdp.q_learning(jax.random.split(jax.random.key(0), 2), robot, 20_000)
-    >>> learned.policy.tolist()
-    [[2, 0, 0, 1, 1, 3], [2, 0, 0, 1, 1, 3]]
+    Examples:
+        >>> robot = jaxmdp.problems.transport_robot()
+        >>> learned = jaxmdp.q_learning(jax.random.split(jax.random.key(0), 2), robot, 20_000)
+        >>> learned.policy.tolist()
+        [[2, 0, 0, 1, 1, 3], [2, 0, 0, 1, 1, 3]]
     """
     options = Options(
         step_size,
@@ -100,11 +101,12 @@ def learn(
     Args:
         rule: Maps a `Transition` to the target that `Q(state, action)` moves towards.
 
-    >>> def soft_target(t):
-    ...     return t.reward + t.discount * 0.1 * jax.nn.logsumexp(t.next_q_values / 0.1)
-    >>> robot = jaxmdp.problems.transport_robot()
-    >>> jaxmdp.learn(jax.random.key(0), robot, 20_000, rule=soft_target).policy.tolist()
-    [2, 0, 0, 1, 1, 3]
+    Examples:
+        >>> def soft_target(t):
+        ...     return t.reward + t.discount * 0.1 * jax.nn.logsumexp(t.next_q_values / 0.1)
+        >>> robot = jaxmdp.problems.transport_robot()
+        >>> jaxmdp.learn(jax.random.key(0), robot, 20_000, rule=soft_target).policy.tolist()
+        [2, 0, 0, 1, 1, 3]
     """
     require_model(mdp)
     return run_learner(keys, mdp, num_steps, Rule.of(rule, mdp.num_actions, mdp.dtype), Options(**options))

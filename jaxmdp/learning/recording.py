@@ -20,8 +20,9 @@ _DEFAULT_RECORDS = 100
 def log_spaced(num_steps: int, count: int = 50) -> np.ndarray:
     """Up to `count` distinct steps from 1 to `num_steps`, evenly spaced on a log scale, for `record_at`.
 
-    >>> jaxmdp.log_spaced(1000, 4).tolist()
-    [1, 10, 100, 1000]
+    Examples:
+        >>> jaxmdp.log_spaced(1000, 4).tolist()
+        [1, 10, 100, 1000]
     """
     steps = np.geomspace(as_count(num_steps, "num_steps"), 1, as_count(count, "count"))
     return np.unique(steps.round().astype(np.int32))

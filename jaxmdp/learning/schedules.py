@@ -38,8 +38,9 @@ def linear_decay(rate: Any, count: Any) -> Array:
 def polynomial(power: Any) -> Callable[[Array], Array]:
     """The step size `(1 + n)**-power` after n earlier visits. It converges for 0.5 < power <= 1.
 
-    >>> float(jaxmdp.polynomial(0.5)(3.0))
-    0.5
+    Examples:
+        >>> float(jaxmdp.polynomial(0.5)(3.0))
+        0.5
     """
     power = as_number(power, "power", lambda x: x >= 0, "at least 0")
     return Formula(power_decay, power)
@@ -48,8 +49,9 @@ def polynomial(power: Any) -> Callable[[Array], Array]:
 def rescaled_linear(discount: Any) -> Callable[[Array], Array]:
     """The step size `1 / (1 + (1 - discount) n)` after n earlier visits.
 
-    >>> float(jaxmdp.rescaled_linear(0.5)(2.0))
-    0.5
+    Examples:
+        >>> float(jaxmdp.rescaled_linear(0.5)(2.0))
+        0.5
     """
     rate = 1 - as_number(discount, "discount", lambda x: 0 <= x <= 1, "between 0 and 1")
     return Formula(linear_decay, rate)

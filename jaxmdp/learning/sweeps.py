@@ -15,11 +15,12 @@ def sweep(function: Callable[..., Any], /, **axes: Any) -> Any:
     Every array in the result is led by one axis for each keyword, in the order given. The values are traced,
     so a bad one gives NaN in its own results.
 
-    >>> keys = jax.random.split(jax.random.key(0), 8)
-    >>> def study(price, epsilon):
-    ...     return jaxmdp.q_learning(keys, jaxmdp.problems.retail_store(price=price), 100, exploration=epsilon)
-    >>> jaxmdp.sweep(study, price=[1.0, 1.5, 2.0], epsilon=[0.1, 0.5]).q_values.shape
-    (3, 2, 8, 16, 16)
+    Examples:
+        >>> keys = jax.random.split(jax.random.key(0), 8)
+        >>> def study(price, epsilon):
+        ...     return jaxmdp.q_learning(keys, jaxmdp.problems.retail_store(price=price), 100, exploration=epsilon)
+        >>> jaxmdp.sweep(study, price=[1.0, 1.5, 2.0], epsilon=[0.1, 0.5]).q_values.shape
+        (3, 2, 8, 16, 16)
     """
     values = [as_array(axis, name) for name, axis in axes.items()]
     for name, axis in zip(axes, values):

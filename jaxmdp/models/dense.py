@@ -115,8 +115,9 @@ def dense(
     Raises:
         ValueError: If concrete arguments describe no model. It names the state, the action and the cause.
 
-    >>> jaxmdp.dense([[[1, 0], [0, 1]], [[0.5, 0.5], [0, 1]]], [[1, 0], [0, 2]], 0.9)
-    MDP(dense, 2 states, 2 actions, discount 0.9, float32)
+    Examples:
+        >>> jaxmdp.dense([[[1, 0], [0, 1]], [[0.5, 0.5], [0, 1]]], [[1, 0], [0, 2]], 0.9)
+        MDP(dense, 2 states, 2 actions, discount 0.9, float32)
     """
     given = as_floats(transitions, "transitions")
     table = arrange(given, "transitions", layout)

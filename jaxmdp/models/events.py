@@ -44,10 +44,11 @@ def from_events(
     Both functions are traced now, and the floats and arrays that they capture become leaves of the model.
     The other arguments are those of `dense`.
 
-    >>> def step(prize, state, action, event):
-    ...     return (state + action + event) % 5, prize * (state == 0)
-    >>> jaxmdp.from_events(step, [0.5, 0.5], 2.0, num_states=5, num_actions=2, discount=0.9)
-    MDP(events, 5 states, 2 actions, discount 0.9, float32)
+    Examples:
+        >>> def step(prize, state, action, event):
+        ...     return (state + action + event) % 5, prize * (state == 0)
+        >>> jaxmdp.from_events(step, [0.5, 0.5], 2.0, num_states=5, num_actions=2, discount=0.9)
+        MDP(events, 5 states, 2 actions, discount 0.9, float32)
     """
     shape = as_count(num_states, "num_states"), as_count(num_actions, "num_actions")
     require_memory(

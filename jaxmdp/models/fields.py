@@ -20,9 +20,10 @@ class Fields:
         shape: The fields' sizes. `solution.policy.reshape(fields.shape)` has an axis for each field.
         size: The number of combinations.
 
-    >>> fields = jaxmdp.Fields(stock=11, weekday=7)
-    >>> int(fields.index(stock=2, weekday=3)), int(fields.unpack(17).weekday), fields.size
-    (17, 3, 77)
+    Examples:
+        >>> fields = jaxmdp.Fields(stock=11, weekday=7)
+        >>> int(fields.index(stock=2, weekday=3)), int(fields.unpack(17).weekday), fields.size
+        (17, 3, 77)
     """
 
     def __init__(self, **sizes: int) -> None:

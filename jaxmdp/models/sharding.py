@@ -105,8 +105,9 @@ def shard(mdp: MDP, mesh: Mesh | None = None) -> MDP:
     Args:
         mesh: By default every device, those of other processes too.
 
-    >>> jaxmdp.solve(jaxmdp.shard(jaxmdp.problems.transport_robot())).policy.tolist()
-    [2, 0, 0, 1, 1, 3]
+    Examples:
+        >>> jaxmdp.solve(jaxmdp.shard(jaxmdp.problems.transport_robot())).policy.tolist()
+        [2, 0, 0, 1, 1, 3]
     """
     require_model(mdp)
     mesh = Mesh(jax.devices() if mesh is None else mesh.devices.ravel(), _AXIS)

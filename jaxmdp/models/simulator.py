@@ -70,10 +70,11 @@ def from_simulator(
 
     Its expected `rewards` are NaN. The other arguments are those of `dense`.
 
-    >>> def step(key, state, action):
-    ...     return jax.random.randint(key, (), 0, 3), 1.0 * (state == action)
-    >>> jaxmdp.from_simulator(step, num_states=3, num_actions=3, discount=0.9)
-    MDP(simulator, 3 states, 3 actions, discount 0.9, float32)
+    Examples:
+        >>> def step(key, state, action):
+        ...     return jax.random.randint(key, (), 0, 3), 1.0 * (state == action)
+        >>> jaxmdp.from_simulator(step, num_states=3, num_actions=3, discount=0.9)
+        MDP(simulator, 3 states, 3 actions, discount 0.9, float32)
     """
 
     def of_word(bits: Array, state: Array, action: Array) -> tuple[Array, Array]:

@@ -36,8 +36,9 @@ def sparse(
 
     The other arguments are those of `dense`.
 
-    >>> jaxmdp.sparse([[[1]], [[2]], [[0]]], [[[1]], [[1]], [[1]]], [[0], [0], [1]], 0.9, terminal=[0])
-    MDP(sparse, 3 states, 1 action, discount 0.9, 1 terminal, float32)
+    Examples:
+        >>> jaxmdp.sparse([[[1]], [[2]], [[0]]], [[[1]], [[1]], [[1]]], [[0], [0], [1]], 0.9, terminal=[0])
+        MDP(sparse, 3 states, 1 action, discount 0.9, 1 terminal, float32)
     """
     options: Any = {"allowed": allowed, "terminal": terminal, "initial": initial}
     options |= {"state_names": state_names, "action_names": action_names}

@@ -42,8 +42,9 @@ def solve_average(
     Raises:
         SolveError: As `solve` does, and if the best gain differs between states.
 
-    >>> round(float(jaxmdp.solve_average(jaxmdp.problems.transport_robot()).gain), 4)
-    1.6667
+    Examples:
+        >>> round(float(jaxmdp.solve_average(jaxmdp.problems.transport_robot()).gain), 4)
+        1.6667
     """
     require_model(mdp)
     solution = run_solver(

@@ -16,8 +16,9 @@ def bellman(mdp: MDP, values: Any) -> Array:
 
     Forbidden actions get `-inf`. Terminal states count as 0, whatever `values` holds there.
 
-    >>> jaxmdp.bellman(jaxmdp.problems.transport_robot(), [0, 0, 0, 0, 0, 10])[4].tolist()
-    [0.0, 9.5, 0.0, 0.0]
+    Examples:
+        >>> jaxmdp.bellman(jaxmdp.problems.transport_robot(), [0, 0, 0, 0, 0, 10])[4].tolist()
+        [0.0, 9.5, 0.0, 0.0]
     """
     require_model(mdp)
     return _bellman(mdp, *as_values(mdp, values, "values"))

@@ -47,9 +47,10 @@ def solve_constrained(mdp: MDP, costs: Any, limits: Any) -> ConstrainedSolution:
     Raises:
         SolveError: If no policy meets the limits. It gives the least that each cost can be.
 
-    >>> bandit = jaxmdp.dense([[[1], [1]]], [[0, 1]], 0.5)
-    >>> jaxmdp.solve_constrained(bandit, [[0, 1]], 0.5).policy.tolist()
-    [[0.75, 0.25]]
+    Examples:
+        >>> bandit = jaxmdp.dense([[[1], [1]]], [[0, 1]], 0.5)
+        >>> jaxmdp.solve_constrained(bandit, [[0, 1]], 0.5).policy.tolist()
+        [[0.75, 0.25]]
     """
     require_model(mdp)
     if is_traced((mdp, costs, limits)):

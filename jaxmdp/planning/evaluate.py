@@ -31,9 +31,10 @@ def evaluate(
 
     The other arguments are those of `solve`.
 
-    >>> always_order_two = [2] * 16
-    >>> round(float(jaxmdp.evaluate(jaxmdp.problems.retail_store(), always_order_two).values[0]), 2)
-    3.34
+    Examples:
+        >>> always_order_two = [2] * 16
+        >>> round(float(jaxmdp.evaluate(jaxmdp.problems.retail_store(), always_order_two).values[0]), 2)
+        3.34
     """
     require_model(mdp)
     method = PolicyStep(evaluation)

@@ -32,8 +32,9 @@ def solve_finite_horizon(
         temperature: As in `solve`. The policy is then `[H, S, A]`.
         keep_q_values: If False, `q_values` is None in place of `[H, S, A]`.
 
-    >>> jaxmdp.solve_finite_horizon(jaxmdp.problems.transport_robot(discount=1), 12).values[0].tolist()
-    [20.0, 20.0, 20.0, 20.0, 20.0, 20.0]
+    Examples:
+        >>> jaxmdp.solve_finite_horizon(jaxmdp.problems.transport_robot(discount=1), 12).values[0].tolist()
+        [20.0, 20.0, 20.0, 20.0, 20.0, 20.0]
     """
     require_model(mdp)
     horizon, temperature = as_count(horizon, "horizon", 0), as_temperature(temperature)

@@ -26,8 +26,9 @@ def modified_policy_iteration(
 
     The other arguments are those of `solve`.
 
-    >>> jaxmdp.modified_policy_iteration(jaxmdp.problems.transport_robot(), sweeps=5).policy.tolist()
-    [2, 0, 0, 1, 1, 3]
+    Examples:
+        >>> jaxmdp.modified_policy_iteration(jaxmdp.problems.transport_robot(), sweeps=5).policy.tolist()
+        [2, 0, 0, 1, 1, 3]
     """
     require_model(mdp)
     return find_fixed_point(

@@ -32,8 +32,9 @@ def occupancy(mdp: MDP, policy: Any, *, evaluation: str | None = None) -> Array:
     Raises:
         SolveError: If the visits cannot be found to rounding. Under `jit` or `vmap`, they are NaN.
 
-    >>> round(float(jaxmdp.occupancy(jaxmdp.problems.retail_store(), [2] * 16).sum()), 2)
-    50.0
+    Examples:
+        >>> round(float(jaxmdp.occupancy(jaxmdp.problems.retail_store(), [2] * 16).sum()), 2)
+        50.0
     """
     require_model(mdp)
     solver = functools.partial(_occupancy, total=undiscounted(mdp))
@@ -51,9 +52,10 @@ def stationary_distribution(mdp: MDP, policy: Any, *, evaluation: str | None = N
     Raises:
         SolveError: If the chain has more than one recurrent class. Under `jit` or `vmap`, the shares are NaN.
 
-    >>> robot = jaxmdp.problems.transport_robot()
-    >>> (6 * jaxmdp.stationary_distribution(robot, jaxmdp.solve(robot).policy)).round(3).tolist()
-    [1.0, 1.0, 1.0, 1.0, 1.0, 1.0]
+    Examples:
+        >>> robot = jaxmdp.problems.transport_robot()
+        >>> (6 * jaxmdp.stationary_distribution(robot, jaxmdp.solve(robot).policy)).round(3).tolist()
+        [1.0, 1.0, 1.0, 1.0, 1.0, 1.0]
     """
     require_model(mdp)
     need = "The policy must have one recurrent class, or end from every state: otherwise the answer is not unique."

@@ -46,8 +46,9 @@ def policy_iteration(
 
     The other arguments are those of `solve`.
 
-    >>> jaxmdp.policy_iteration(jaxmdp.problems.transport_robot()).policy.tolist()
-    [2, 0, 0, 1, 1, 3]
+    Examples:
+        >>> jaxmdp.policy_iteration(jaxmdp.problems.transport_robot()).policy.tolist()
+        [2, 0, 0, 1, 1, 3]
     """
     require_model(mdp)
     method, start = PolicyStep(evaluation), None

@@ -16,9 +16,10 @@ def to_table(mdp: MDP, result: Any) -> dict[str, np.ndarray]:
     Args:
         result: A `Solution`, or one seed's `Learned`.
 
-    >>> robot = jaxmdp.problems.transport_robot()
-    >>> jaxmdp.to_table(robot, jaxmdp.solve(robot))["action"].tolist()
-    ['Load', 'Left', 'Left', 'Right', 'Right', 'Unload']
+    Examples:
+        >>> robot = jaxmdp.problems.transport_robot()
+        >>> jaxmdp.to_table(robot, jaxmdp.solve(robot))["action"].tolist()
+        ['Load', 'Left', 'Left', 'Right', 'Right', 'Unload']
     """
     require_model(mdp)
     values = np.asarray(result.values)

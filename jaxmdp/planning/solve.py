@@ -38,9 +38,10 @@ def solve(
         SolveError: If the solve fails. Under `jit` or `vmap` it cannot raise: that element's values and
             derivatives are NaN, its actions are -1, and `status` says why.
 
-    >>> solution = jaxmdp.solve(jaxmdp.problems.retail_store())
-    >>> solution.policy[:6].tolist(), round(float(solution.values[15]), 2)
-    ([10, 9, 8, 7, 0, 0], 62.1)
+    Examples:
+        >>> solution = jaxmdp.solve(jaxmdp.problems.retail_store())
+        >>> solution.policy[:6].tolist(), round(float(solution.values[15]), 2)
+        ([10, 9, 8, 7, 0, 0], 62.1)
     """
     require_model(mdp)
     return find_fixed_point(

@@ -51,8 +51,9 @@ def value_iteration(
 
     The other arguments are those of `solve`.
 
-    >>> jaxmdp.value_iteration(jaxmdp.problems.transport_robot(), history=3).history[2].tolist()
-    [0.0, 0.0, 0.0, 0.0, 9.5, 10.0]
+    Examples:
+        >>> jaxmdp.value_iteration(jaxmdp.problems.transport_robot(), history=3).history[2].tolist()
+        [0.0, 0.0, 0.0, 0.0, 9.5, 10.0]
     """
     require_model(mdp)
     return find_fixed_point(

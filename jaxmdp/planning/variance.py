@@ -25,9 +25,10 @@ def return_variance(mdp: MDP, policy: Any, *, evaluation: str | None = None) -> 
     Args:
         policy, evaluation: As in `evaluate`.
 
-    >>> coin = jaxmdp.sparse([[[0, 0]]], [[[0.5, 0.5]]], [[[-1, 1]]], 0.5)
-    >>> round(float(jaxmdp.return_variance(coin, [0])[0]), 4)
-    1.3333
+    Examples:
+        >>> coin = jaxmdp.sparse([[[0, 0]]], [[[0.5, 0.5]]], [[[-1, 1]]], 0.5)
+        >>> round(float(jaxmdp.return_variance(coin, [0])[0]), 4)
+        1.3333
     """
     require_model(mdp)
     # Marked as repriced from the start, both solves share one compiled solver.

@@ -29,8 +29,9 @@ def bus_engine(
         maintenance_cost: Rust's theta. Keeping an engine costs `0.001 * theta * bin`.
         increments: The chances that the mileage rises by 0, 1, 2, ... bins. It stops at the last bin.
 
-    >>> jaxmdp.problems.bus_engine()
-    MDP(events, 90 states, 2 actions, discount 0.9999, float32)
+    Examples:
+        >>> jaxmdp.problems.bus_engine()
+        MDP(events, 90 states, 2 actions, discount 0.9999, float32)
     """
 
     def month(_: None, mileage: Array, replaces: Array, rise: Array) -> tuple[Array, Array]:

@@ -11,8 +11,9 @@ def cliff_walking(
 ) -> "jaxmdp.MDP":
     """A 4 x 12 `gridworld` whose start and goal lie at the two ends of a cliff.
 
-    >>> round(float(jaxmdp.solve(jaxmdp.problems.cliff_walking()).values[36]))
-    -13
+    Examples:
+        >>> round(float(jaxmdp.solve(jaxmdp.problems.cliff_walking()).values[36]))
+        -13
     """
     rows = [*["." * 12] * 3, "S" + "C" * 10 + "G"]
     return gridworld(rows, step_reward=step_reward, cliff_reward=cliff_reward, discount=discount)

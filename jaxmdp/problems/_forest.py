@@ -21,8 +21,9 @@ def forest(
     Args:
         wait_reward, cut_reward: Earned at the greatest age. Before that, cutting earns 1, or 0 at age 0.
 
-    >>> [round(value, 3) for value in jaxmdp.solve(jaxmdp.problems.forest()).values.tolist()]
-    [26.244, 29.484, 33.484]
+    Examples:
+        >>> [round(value, 3) for value in jaxmdp.solve(jaxmdp.problems.forest()).values.tolist()]
+        [26.244, 29.484, 33.484]
     """
 
     def year(_: None, age: Array, cuts: Array, burns: Array) -> tuple[Array, Array]:

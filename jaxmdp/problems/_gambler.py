@@ -12,8 +12,9 @@ import jaxmdp
 def gambler(*, goal: int = 100, win_probability: Any = 0.4, discount: Any = 1.0) -> "jaxmdp.MDP":
     """The state is the capital and the action the stake, from 1 up. Reaching the goal earns 1, and ruin 0.
 
-    >>> round(float(jaxmdp.solve(jaxmdp.problems.gambler()).values[50]), 4)
-    0.4
+    Examples:
+        >>> round(float(jaxmdp.solve(jaxmdp.problems.gambler()).values[50]), 4)
+        0.4
     """
     if goal < 2:
         raise ValueError(f"goal must be at least 2, not {goal}.")

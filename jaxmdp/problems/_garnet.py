@@ -26,8 +26,9 @@ def garnet(
     The successors are a uniform subset of the states, their probabilities are uniform on the simplex, and
     the rewards `[S, A]` are uniform between 0 and `reward_scale`.
 
-    >>> jaxmdp.problems.garnet(jax.random.key(0), num_states=50)
-    MDP(sparse, 50 states, 4 actions, discount 0.95, float32)
+    Examples:
+        >>> jaxmdp.problems.garnet(jax.random.key(0), num_states=50)
+        MDP(sparse, 50 states, 4 actions, discount 0.95, float32)
     """
     if isinstance(key, int):
         raise ValueError(f"key must be a JAX random key, such as jax.random.key({key}).")

@@ -35,9 +35,10 @@ def gridworld(
         goals: The other characters, each with the extra reward for entering it. They end the episode. By
             default `{"G": 0}`.
 
-    >>> maze = jaxmdp.problems.gridworld(["S#G", "..."], discount=0.5)
-    >>> [maze.action_names[action] for action in jaxmdp.solve(maze).policy[3:]]
-    ['right', 'right', 'up']
+    Examples:
+        >>> maze = jaxmdp.problems.gridworld(["S#G", "..."], discount=0.5)
+        >>> [maze.action_names[action] for action in jaxmdp.solve(maze).policy[3:]]
+        ['right', 'right', 'up']
     """
     goals = {"G": 0.0} if goals is None else dict(goals)
     cells = _read(text, _WALL + _START + _CLIFF + _FLOOR + "".join(goals))

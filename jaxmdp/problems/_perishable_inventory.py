@@ -36,8 +36,9 @@ def perishable_inventory(
             Demand is that, rounded, and capped at `max_demand`.
         order_cost, shortage_cost, waste_cost, holding_cost: For each unit ordered, short, expired and kept.
 
-    >>> jaxmdp.problems.perishable_inventory(shelf_life=3)
-    MDP(events, 1,331 states, 11 actions, discount 0.99, float32)
+    Examples:
+        >>> jaxmdp.problems.perishable_inventory(shelf_life=3)
+        MDP(events, 1,331 states, 11 actions, discount 0.99, float32)
     """
     if issue not in ("lifo", "fifo"):
         raise ValueError(f"issue must be 'lifo' or 'fifo', not {issue!r}.")

@@ -45,8 +45,9 @@ def retail_store(
         demand_rate: Demand is geometric, `P(d) = rate * (1 - rate)**d`, with its whole tail on `capacity`.
         demand: Any other distribution, as the probabilities of 0, 1, 2, ... units.
 
-    >>> jaxmdp.problems.retail_store()
-    MDP(events, 16 states, 16 actions, discount 0.98, float32)
+    Examples:
+        >>> jaxmdp.problems.retail_store()
+        MDP(events, 16 states, 16 actions, discount 0.98, float32)
     """
     if not (capacity >= 0 and capacity == int(capacity)):
         raise ValueError(f"capacity must be a whole number of units, not {capacity}.")

@@ -30,8 +30,9 @@ def tandem_queue(
         fast_cost: For each server that runs fast, in each step.
         first_holding_cost, second_holding_cost: For each job in that queue, in each step.
 
-    >>> jaxmdp.problems.tandem_queue().action_names
-    ('slow, slow', 'slow, fast', 'fast, slow', 'fast, fast')
+    Examples:
+        >>> jaxmdp.problems.tandem_queue().action_names
+        ('slow, slow', 'slow, fast', 'fast, slow', 'fast, fast')
     """
     queues, speeds = jaxmdp.Fields(first=size, second=size), jaxmdp.Fields(first=2, second=2)
 

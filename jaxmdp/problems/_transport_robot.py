@@ -21,8 +21,9 @@ _MOVES = {
 def transport_robot(*, discount: Any = 0.95) -> "jaxmdp.MDP":
     """A robot that loads at position 1 and earns 10 for unloading at position 3.
 
-    >>> jaxmdp.problems.transport_robot().action_names
-    ('Left', 'Right', 'Load', 'Unload')
+    Examples:
+        >>> jaxmdp.problems.transport_robot().action_names
+        ('Left', 'Right', 'Load', 'Unload')
     """
     states = list(_MOVES)
     successors = np.array([[[states.index(target)] for target in row] for row in _MOVES.values()])

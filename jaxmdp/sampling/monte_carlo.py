@@ -53,10 +53,11 @@ def monte_carlo(
             `0.01 / sqrt(num_episodes)`, which keeps the truncation well below the sampling error. At a
             discount of 1, episodes run until they end. With a policy for each stage, it is H.
 
-    >>> store = jaxmdp.problems.retail_store()
-    >>> estimate = jaxmdp.monte_carlo(jax.random.key(0), store, jaxmdp.solve(store).policy, 10_000)
-    >>> bool(abs(estimate.mean - 62.0986) < 4 * estimate.standard_error)
-    True
+    Examples:
+        >>> store = jaxmdp.problems.retail_store()
+        >>> estimate = jaxmdp.monte_carlo(jax.random.key(0), store, jaxmdp.solve(store).policy, 10_000)
+        >>> bool(abs(estimate.mean - 62.0986) < 4 * estimate.standard_error)
+        True
     """
     require_model(mdp)
     key_data, num_episodes = as_key_data(key, "key"), as_count(num_episodes, "num_episodes")

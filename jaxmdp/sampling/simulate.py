@@ -39,9 +39,10 @@ def simulate(keys: Any, mdp: MDP, policy: Any, num_steps: int, *, start: Any = N
         policy: Actions `[S]` or probabilities `[S, A]`, or either for each stage, as `[H, ...]`.
         start: A state or a distribution. By default `mdp.initial`.
 
-    >>> robot = jaxmdp.problems.transport_robot()
-    >>> jaxmdp.simulate(jax.random.key(0), robot, [2, 0, 0, 1, 1, 3], 5, start="1U").rewards.tolist()
-    [0.0, 0.0, 0.0, 10.0, 0.0]
+    Examples:
+        >>> robot = jaxmdp.problems.transport_robot()
+        >>> jaxmdp.simulate(jax.random.key(0), robot, [2, 0, 0, 1, 1, 3], 5, start="1U").rewards.tolist()
+        [0.0, 0.0, 0.0, 10.0, 0.0]
     """
     require_model(mdp)
     key_data, num_steps = as_key_data(keys, "keys"), as_count(num_steps, "num_steps", 0)

@@ -20,8 +20,9 @@ def from_gymnasium(env_or_table: Any, discount: Any, **options: Any) -> MDP:
     Args:
         options: Those of `dense`, for the environment's own states. `initial` is by default the environment's.
 
-    >>> jaxmdp.from_gymnasium({0: {0: [(0.5, 0, 0.0, False), (0.5, 0, 1.0, True)]}}, 0.9)
-    MDP(sparse, 2 states, 1 action, discount 0.9, 1 terminal, float32)
+    Examples:
+        >>> jaxmdp.from_gymnasium({0: {0: [(0.5, 0, 0.0, False), (0.5, 0, 1.0, True)]}}, 0.9)
+        MDP(sparse, 2 states, 1 action, discount 0.9, 1 terminal, float32)
     """
     table = env_or_table
     if not isinstance(table, Mapping | list | tuple):

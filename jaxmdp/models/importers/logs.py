@@ -34,8 +34,9 @@ def from_transitions(
         num_states, num_actions: By default, one more than the highest index in the log.
         options: Those of `dense`, without `allowed`.
 
-    >>> jaxmdp.from_transitions([0, 0, 1], [0, 1, 0], [0, 1, 5], [0, 1, 0], 0.9)
-    MDP(sparse, 2 states, 2 actions, discount 0.9, 1 forbidden, float32)
+    Examples:
+        >>> jaxmdp.from_transitions([0, 0, 1], [0, 1, 0], [0, 1, 5], [0, 1, 0], 0.9)
+        MDP(sparse, 2 states, 2 actions, discount 0.9, 1 forbidden, float32)
     """
     num_states = None if num_states is None else as_count(num_states, "num_states")
     num_actions = None if num_actions is None else as_count(num_actions, "num_actions")

@@ -20,9 +20,10 @@ def from_scipy(transitions: Any, rewards: Any, discount: Any, **options: Any) ->
         rewards: `[S, A]`, or `[S * A]`, or matrices like `transitions` with a reward for each outcome.
         options: Those of `dense`.
 
-    >>> import scipy.sparse
-    >>> jaxmdp.from_scipy([scipy.sparse.eye(3), np.full((3, 3), 1 / 3)], np.ones((3, 2)), 0.9)
-    MDP(sparse, 3 states, 2 actions, discount 0.9, float32)
+    Examples:
+        >>> import scipy.sparse
+        >>> jaxmdp.from_scipy([scipy.sparse.eye(3), np.full((3, 3), 1 / 3)], np.ones((3, 2)), 0.9)
+        MDP(sparse, 3 states, 2 actions, discount 0.9, float32)
     """
     matrix = _by_pair(transitions, "transitions").tocoo()
     shape = matrix.shape[1], matrix.shape[0] // matrix.shape[1]
@@ -46,8 +47,9 @@ def from_mdptoolbox(transitions: Any, reward: Any, discount: Any, **options: Any
         reward: `[S]`, `[S, A]`, or like `transitions`.
         options: Those of `dense`.
 
-    >>> jaxmdp.from_mdptoolbox(np.full((3, 2, 2), 0.5), [1, 2], 0.9)
-    MDP(dense, 2 states, 3 actions, discount 0.9, float32)
+    Examples:
+        >>> jaxmdp.from_mdptoolbox(np.full((3, 2, 2), 0.5), [1, 2], 0.9)
+        MDP(dense, 2 states, 3 actions, discount 0.9, float32)
     """
     transitions, reward = (list(x) if _is_sequence(x) else x for x in (transitions, reward))
     if not _holds_sparse(reward) and np.ndim(reward) == 1:
@@ -67,8 +69,9 @@ def from_quantecon(
     Args:
         options: Those of `dense`.
 
-    >>> jaxmdp.from_quantecon([5, 10, -1], [[0.5, 0.5], [0, 1], [0, 1]], 0.95, [0, 0, 1], [0, 1, 0])
-    MDP(sparse, 2 states, 2 actions, discount 0.95, 1 forbidden, float32)
+    Examples:
+        >>> jaxmdp.from_quantecon([5, 10, -1], [[0.5, 0.5], [0, 1], [0, 1]], 0.95, [0, 0, 1], [0, 1, 0])
+        MDP(sparse, 2 states, 2 actions, discount 0.95, 1 forbidden, float32)
     """
     if Q is None:
         return from_quantecon(R.R, R.Q, R.beta if beta is None else beta, R.s_indices, R.a_indices, **options)

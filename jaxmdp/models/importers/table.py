@@ -77,10 +77,11 @@ def from_table(
         initial: A state as the table writes it, or a distribution `[S]`.
         state_names, action_names: The table's labels in the order to number them in.
 
-    >>> table = {"state": ["in", "in"], "action": ["stay", "go"], "next state": ["in", "out"],
-    ...          "probability": [1, 1], "reward": [0, 5]}
-    >>> jaxmdp.from_table(table, 0.9, terminal="out").action_names
-    ('go', 'stay')
+    Examples:
+        >>> table = {"state": ["in", "in"], "action": ["stay", "go"], "next state": ["in", "out"],
+        ...          "probability": [1, 1], "reward": [0, 5]}
+        >>> jaxmdp.from_table(table, 0.9, terminal="out").action_names
+        ('go', 'stay')
     """
     state, action, next_state, probability, reward = _read_columns(table, columns or {})
     (origins, origin_codes), (targets, target_codes) = (
