@@ -29,12 +29,8 @@ def drive(plan: Plan, run: Run, num_steps: int, *, path: str, sharding: Any, pro
 
     # XLA runs a sequential loop on one core, so each core gets some of the seeds and a call of its own.
     shape = run.state.steps.shape
-    threaded = on_cpu() and sharding is None
-    num_parts = (
-        min(psutil.cpu_count() or 1, math.prod(shape) // _SEEDS_FOR_A_THREAD)
-        if threaded and math.prod(shape) >= 2 * _SEEDS_FOR_A_THREAD
-        else 1
-    )
+    shares = math.prod(shape) // _SEEDS_FOR_A_THREAD if on_cpu() and sharding is None else 1
+    num_parts = min(psutil.cpu_count() or 1, shares) if shares > 1 else 1
     parts = _split(run, num_parts) if num_parts > 1 else [run]
     length = max(
         1, min(_FIRST_UPDATES // max(math.prod(shape), 1), _FIRST_ENTRIES // max(run.state.agent.q.size, 1))

@@ -18,7 +18,7 @@ from jaxmdp.models.mdp import MDP, require_model
 from jaxmdp.planning.bellman import backup, reward_table
 from jaxmdp.planning.choice import Choice
 from jaxmdp.planning.derivatives import Answer, implicit_derivative
-from jaxmdp.planning.failure import nan_unless, watch_derivatives
+from jaxmdp.planning.failure import nan_unless
 from jaxmdp.planning.fixed_point import Controls, as_solution, run_solver, screen
 from jaxmdp.planning.iteration import iterate
 from jaxmdp.planning.outcome import Outcome, Report, first_of, judge
@@ -47,10 +47,7 @@ def solve_average(
         1.6667
     """
     require_model(mdp)
-    solution = run_solver(
-        _solve, mdp, Choice(), Controls.of(mdp, initial_values, tol, max_iterations), strict
-    )
-    return dataclasses.replace(solution, gain=watch_derivatives(solution.gain)) if strict else solution
+    return run_solver(_solve, mdp, Choice(), Controls.of(mdp, initial_values, tol, max_iterations), strict)
 
 
 @functools.partial(compiled, static_argnames="strict")

@@ -61,6 +61,15 @@ def nan_unless(usable: Array, tree: T) -> T:
     return jax.tree.map(lambda x: _nan_unless(usable, x), tree)
 
 
+def policy_if(usable: Array, policy: Array) -> Array:
+    """Where not usable, NaN for probabilities and -1 for actions."""
+    return (
+        nan_unless(usable, policy)
+        if jnp.issubdtype(policy.dtype, jnp.floating)
+        else jnp.where(usable, policy, -1)
+    )
+
+
 @jax.custom_jvp
 def _nan_unless(usable: Array, x: Array) -> Array:
     return jnp.where(usable, x, jnp.nan)

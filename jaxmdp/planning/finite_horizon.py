@@ -13,7 +13,7 @@ from jaxmdp.memory import require_memory
 from jaxmdp.models.mdp import MDP, require_model
 from jaxmdp.planning.bellman import as_values, backup, reward_table
 from jaxmdp.planning.choice import Choice
-from jaxmdp.planning.failure import nan_unless
+from jaxmdp.planning.failure import nan_unless, policy_if
 from jaxmdp.planning.fixed_point import Controls, as_temperature, run_solver, screen
 from jaxmdp.planning.outcome import first_of
 from jaxmdp.planning.solution import Solution, Status
@@ -81,7 +81,7 @@ def _induct(
     )
     usable = status == Status.CONVERGED
     values, q, log_policy = nan_unless(usable, (values, q, log_policy))
-    policy = jnp.where(usable, policy, -1) if choice.is_greedy else nan_unless(usable, policy)
+    policy = policy_if(usable, policy)
     history = jnp.zeros((0, mdp.num_states), mdp.dtype)
     return Solution(
         values,

@@ -19,7 +19,7 @@ from jaxmdp.planning.bellman import as_values, mask_forbidden
 from jaxmdp.planning.choice import Choice
 from jaxmdp.planning.derivatives import Answer, implicit_derivative
 from jaxmdp.planning.discounted import search_discounted
-from jaxmdp.planning.failure import nan_unless, raise_on_failure, watch_derivatives
+from jaxmdp.planning.failure import nan_unless, policy_if, raise_on_failure, watch_derivatives
 from jaxmdp.planning.iteration import Method
 from jaxmdp.planning.outcome import Report, first_of, judge
 from jaxmdp.planning.solution import Solution, Status
@@ -106,11 +106,8 @@ def run_solver(
     if is_traced(solution.status) or not strict:
         return solution
     raise_on_failure(solution, mdp, choice.policy)
-    return (
-        dataclasses.replace(solution, values=watch_derivatives(solution.values))
-        if is_traced(solution.values)
-        else solution
-    )
+    values, gain = watch_derivatives((solution.values, solution.gain))
+    return dataclasses.replace(solution, values=values, gain=gain)
 
 
 def screen(
@@ -134,6 +131,15 @@ def screen(
     return refusal, dataclasses.replace(mdp.for_planning(), discount=discount), choice
 
 
+def screen_criterion(
+    mdp: MDP, choice: Choice, controls: Controls, total: bool | None
+) -> tuple[Array, MDP, Choice]:
+    """`screen` where the discount picks the criterion. `total` is what `undiscounted` says of the model."""
+    if total is False:
+        return screen(mdp, choice, controls, False)
+    return screen(with_loops_ended(mdp), choice, controls, True)
+
+
 def as_solution(mdp: MDP, choice: Choice, answer: Answer, report: Report, level: Array) -> Solution:
     """`level` is the constant that makes the answer's values the user's."""
     q = mask_forbidden(mdp, answer.q)
@@ -141,7 +147,7 @@ def as_solution(mdp: MDP, choice: Choice, answer: Answer, report: Report, level:
     values, q, log_policy = nan_unless(
         answer.usable, (answer.values + level, q + level, choice.log_policy(mdp, q))
     )
-    policy = nan_unless(answer.usable, policy) if policy.ndim == 2 else jnp.where(answer.usable, policy, -1)
+    policy = policy_if(answer.usable, policy)
     bound, status, iterations, iterates = lax.stop_gradient(report)
     return Solution(
         values, q, policy, bound, status == Status.CONVERGED, status, iterations, iterates, log_policy
@@ -159,9 +165,7 @@ def _solve(
     total: bool | None,
     strict: bool,
 ) -> Solution:
-    refusal, mdp, choice = screen(
-        mdp if total is False else with_loops_ended(mdp), choice, controls, total is not False
-    )
+    refusal, mdp, choice = screen_criterion(mdp, choice, controls, total)
     search = functools.partial(_search, method=method, history=history, total=total, strict=strict)
     answer, report = implicit_derivative(search, method.evaluation)(
         mdp, choice, lax.stop_gradient((controls, refusal))

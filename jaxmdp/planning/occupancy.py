@@ -8,12 +8,12 @@ from jax import Array, lax
 
 from jaxmdp.arrays import compiled, is_traced, stand_in
 from jaxmdp.inputs import require_choice
-from jaxmdp.models.graph import can_reach, highest_successor, settle, undiscounted, with_loops_ended
+from jaxmdp.models.graph import can_reach, highest_successor, settle, undiscounted
 from jaxmdp.models.mdp import MDP, require_model
 from jaxmdp.models.policies import as_policy
 from jaxmdp.planning.choice import Choice, as_probabilities
 from jaxmdp.planning.failure import nan_unless, watch_derivatives
-from jaxmdp.planning.fixed_point import Controls, screen
+from jaxmdp.planning.fixed_point import Controls, screen, screen_criterion
 from jaxmdp.planning.linear import EVALUATIONS
 from jaxmdp.planning.refinement import solve_accurately
 from jaxmdp.planning.solution import SolveError, Status
@@ -92,9 +92,7 @@ def _occupancy(
     mdp: MDP, policy: Array, valid: Array, *, evaluation: str | None, total: bool | None
 ) -> tuple[Array, Array, Array]:
     initial = mdp.initial
-    refusal, mdp, _ = screen(
-        mdp if total is False else with_loops_ended(mdp), Choice(), Controls(valid=valid), total is not False
-    )
+    refusal, mdp, _ = screen_criterion(mdp, Choice(), Controls(valid=valid), total)
     accepted, system = refusal == Status.CONVERGED, System.of(mdp, policy)
     if total is not False:
         accepted &= can_reach(mdp, policy, mdp.terminal | (mdp.complement > 0)).all()
