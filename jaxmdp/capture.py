@@ -14,6 +14,7 @@ import numpy as np
 from jax.extend import core
 
 from jaxmdp.arrays import is_traced
+from jaxmdp.pytrees import pytree, static
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,11 +26,10 @@ class _Code:
     outputs: Any
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@pytree
 class Captured:
     constants: tuple[Any, ...]
-    code: _Code = dataclasses.field(metadata={"static": True})
+    code: _Code = static()
 
     def __call__(self, *arguments: Any) -> Any:
         results = jax.core.eval_jaxpr(self.code.jaxpr, (), *self.constants, *jax.tree.leaves(arguments))
@@ -88,7 +88,9 @@ def capture(function: Callable[..., Any], name: str, *examples: Any) -> Captured
         closed.jaxpr.effects,
         closed.jaxpr.debug_info.with_unknown_names(),
     )
-    return Captured(tuple(constants), _Code(jaxpr, _fingerprint(jaxpr), jax.tree.structure(shapes)))
+    structure = jax.tree.structure(shapes)
+    # Only the hash tells apart the structures of two dataclasses with as many fields.
+    return Captured(tuple(constants), _Code(jaxpr, (_fingerprint(jaxpr), hash(structure)), structure))
 
 
 def _fingerprint(item: Any) -> Hashable:

@@ -7,7 +7,6 @@ Q-values, which is `-inf` where an action is forbidden.
 import dataclasses
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -18,6 +17,7 @@ from jaxmdp.models.categorical import refuse_derivative
 from jaxmdp.models.checks import Fault
 from jaxmdp.models.mdp import MDP
 from jaxmdp.models.policies import as_policy
+from jaxmdp.pytrees import pytree
 from jaxmdp.sampling.draws import uniform
 from jaxmdp.sampling.world import Actor
 
@@ -33,8 +33,7 @@ def _draw_in_proportion(weights: Array, draw: Array) -> Array:
     return jnp.minimum((running <= point).sum(dtype=jnp.int32), len(weights) - 1)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class EpsilonGreedy:
     epsilon: Any
 
@@ -60,8 +59,7 @@ class EpsilonGreedy:
         return allowed * (epsilon / allowed.sum()) + best * ((1 - epsilon) / best.sum())
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Boltzmann:
     temperature: Any
 
@@ -85,8 +83,7 @@ class Boltzmann:
         return jnp.exp((row - row.max()) * mood[1])
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Behaviour:
     policy: Any
     valid: Any = np.True_

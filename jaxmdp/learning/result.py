@@ -1,12 +1,11 @@
 """What a learner returns, and what it needs to go on."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
-import jax
 from jax import Array
 
 from jaxmdp.learning.step import Agent
+from jaxmdp.pytrees import pytree, static
 
 
 class LearningState(NamedTuple):
@@ -20,8 +19,7 @@ class LearningState(NamedTuple):
     agent: Agent
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@pytree
 class Learned:
     """A pytree, led by the shape of the keys. Where a traced run fails, it holds NaN and actions of -1.
 
@@ -47,4 +45,4 @@ class Learned:
     reward_curve: Array
     record_steps: Array
     state: LearningState
-    path: str = dataclasses.field(metadata={"static": True})
+    path: str = static()

@@ -1,6 +1,5 @@
 """Update rules. Each maps one transition to the target that Q(state, action) moves towards."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from jax import Array
 
 from jaxmdp.capture import Captured, capture, scalar
 from jaxmdp.models.mdp import MDP, require_model
+from jaxmdp.pytrees import pytree, static
 
 
 class Transition(NamedTuple):
@@ -55,11 +55,10 @@ def expected_sarsa_target(t: Transition) -> Array:
     return t.reward + t.discount * terms.sum()
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Rule:
     target: Captured
-    learns_state_values: bool = dataclasses.field(default=False, metadata={"static": True})
+    learns_state_values: bool = static(default=False)
 
     @classmethod
     def of(cls, function: Callable[[Transition], Any], width: int, dtype: Any) -> "Rule":

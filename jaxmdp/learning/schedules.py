@@ -1,23 +1,21 @@
 """Numbers that may change as a run goes on: step sizes, and the strength of exploration."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxmdp.capture import Captured, capture, scalar
 from jaxmdp.inputs import as_number
+from jaxmdp.pytrees import pytree, static
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Formula:
     """One of our own schedules. It reads no globals, and so needs no tracing."""
 
-    function: Callable[[Any, Any], Array] = dataclasses.field(metadata={"static": True})
+    function: Callable[[Any, Any], Array] = static()
     parameter: Any
 
     def __call__(self, count: Any) -> Array:

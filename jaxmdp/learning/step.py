@@ -1,9 +1,7 @@
 """One seed's learning step. The scan and the GPU kernel both run this function."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -12,6 +10,7 @@ from jaxmdp.learning.exploration import Exploration
 from jaxmdp.learning.rules import Rule, Transition
 from jaxmdp.learning.schedules import Schedule, value_at
 from jaxmdp.learning.unroll import unrolled
+from jaxmdp.pytrees import pytree
 from jaxmdp.sampling.draws import threefry
 from jaxmdp.sampling.world import World
 
@@ -39,8 +38,7 @@ class Noise(NamedTuple):
     table: Array
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Learner:
     """What all seeds share."""
 

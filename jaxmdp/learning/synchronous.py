@@ -1,20 +1,18 @@
 """The step of synchronous learning: every pair is sampled once, and all are updated together."""
 
-import dataclasses
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxmdp.arrays import take
 from jaxmdp.learning.rules import Transition
 from jaxmdp.learning.step import Agent, Learner, averaged
+from jaxmdp.pytrees import pytree
 from jaxmdp.sampling.draws import threefry
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class SynchronousLearner(Learner):
     def noise(self, key: tuple[Array, Array], step: Array) -> Any:
         # A round has enough work of its own to draw its words itself.

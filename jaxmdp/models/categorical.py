@@ -1,6 +1,5 @@
 """Drawing from rows of probabilities with one 32-bit word, to a resolution of 2**-32."""
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmdp.arrays import lookup
+from jaxmdp.pytrees import pytree
 
 # Building an alias table compares every two outcomes of a row; past this, a search wins the time back.
 _MAX_ALIAS_WORK = 2**24
@@ -29,8 +29,7 @@ def _(subject: str, primals: Any, tangents: Any) -> Any:
     )
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class AliasTable:
     """One lookup a draw. A word's top bits pick a column, and the rest choose between it and its alias."""
 
@@ -44,8 +43,7 @@ class AliasTable:
         return jnp.where((bits & low) < (entry & low), column, (entry >> shift).astype(jnp.int32))
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class CumulativeTable:
     """A binary search a draw, and one pass to build."""
 

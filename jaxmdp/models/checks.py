@@ -1,7 +1,6 @@
 """Checks that run compiled, and name the state, the action and the cause when they can raise."""
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,12 +11,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxmdp.arrays import compiled, is_traced
+from jaxmdp.pytrees import pytree, static
 
 Names = tuple[str, ...] | None
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Fault:
     """Where something is wrong, as a mask of shape `[]`, `[S]` or `[S, A]`.
 
@@ -26,7 +25,7 @@ class Fault:
     """
 
     mask: Array
-    message: str = dataclasses.field(metadata={"static": True})
+    message: str = static()
     details: tuple[Array, ...] = ()
 
 

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from types import MappingProxyType
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -19,12 +18,12 @@ from jaxmdp.models.mdp import MDP
 from jaxmdp.models.options import arrange, as_rewards
 from jaxmdp.models.rows import RowSummary, average_rewards, by_outcome, finite_part, normalise
 from jaxmdp.models.storage import RowFunction, Storage, TableSampler
+from jaxmdp.pytrees import pytree, static
 
 _FLOAT32_BLOCK = 128
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class DenseStorage(Storage):
     """Long float32 rows are cut into blocks and summed in two levels, which keeps the error bound tight."""
 
@@ -33,7 +32,7 @@ class DenseStorage(Storage):
 
     blocks: Array  # [blocks, S, A, width]
     rewards: Array  # as passed
-    num_states: int = dataclasses.field(metadata={"static": True})
+    num_states: int = static()
 
     @classmethod
     def of(cls, transitions: Array, rewards: Array) -> "DenseStorage":

@@ -1,6 +1,5 @@
 """Running an event model's functions over many pairs, in memory that does not grow with the events."""
 
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -12,6 +11,7 @@ from jax import Array, lax
 from jaxmdp.arrays import on_cpu, take, when
 from jaxmdp.capture import Captured
 from jaxmdp.models.rows import normalise
+from jaxmdp.pytrees import pytree, static
 
 T = TypeVar("T")
 
@@ -34,17 +34,16 @@ class Pairs(NamedTuple):
         return jax.vmap(jax.vmap(function, (None, 0)), (0, 0 if self.actions.ndim == 2 else None))(*self)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Dynamics:
     """The user's functions and what they read."""
 
     params: Any
     step: Captured
     probabilities: Captured | Array
-    num_states: int = dataclasses.field(metadata={"static": True})
-    num_actions: int = dataclasses.field(metadata={"static": True})
-    num_events: int = dataclasses.field(metadata={"static": True})
+    num_states: int = static()
+    num_actions: int = static()
+    num_events: int = static()
 
     @property
     def shares_probabilities(self) -> bool:

@@ -17,6 +17,7 @@ from jaxmdp.models.mdp import MDP
 from jaxmdp.models.padded import SparseStorage
 from jaxmdp.models.rows import average_rewards, normalise, safe_indices
 from jaxmdp.models.storage import RowFunction, Sampler, Storage
+from jaxmdp.pytrees import pytree
 
 # Up to this many outcomes, reading a table beats calling `step` again. So it does for rows this short.
 _MAX_TABLE, _SHORT_ROW = 2**22, 4
@@ -24,8 +25,7 @@ _MAX_TABLE, _SHORT_ROW = 2**22, 4
 _MAX_KEPT = 2**25
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class EventStorage(Storage):
     form = "events"
     state_axes = MappingProxyType({"states": 0, "actions": 0, "groups.successors": 2})
@@ -171,8 +171,7 @@ class EventStorage(Storage):
         return rebuild(self.dynamics, arguments)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class EventSampler:
     dynamics: Dynamics
     events: Categorical | None  # None where each pair has its own probabilities

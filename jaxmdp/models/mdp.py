@@ -13,8 +13,7 @@ from jaxmdp.memory import require_memory
 from jaxmdp.models.checks import Names
 from jaxmdp.models.options import as_discount, as_names, as_start, is_discount, is_one
 from jaxmdp.models.storage import Storage
-
-_STATIC = {"static": True}
+from jaxmdp.pytrees import pytree, static
 
 
 class Roundings(NamedTuple):
@@ -24,8 +23,7 @@ class Roundings(NamedTuple):
     reward: int
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@pytree
 class MDP:
     """A finite Markov decision process: an immutable pytree, made by `dense`, `sparse` or `from_events`.
 
@@ -48,13 +46,11 @@ class MDP:
     start: Array | None  # `initial` as a state or a distribution
     rows_valid: Array
     start_valid: Array
-    roundings: Roundings = dataclasses.field(metadata=_STATIC)
-    episodic: bool = dataclasses.field(
-        metadata=_STATIC
-    )  # whether it may end: `terminal` was passed, or the discount is 1
-    state_names: Names = dataclasses.field(default=None, metadata=_STATIC)
-    action_names: Names = dataclasses.field(default=None, metadata=_STATIC)
-    repriced: bool = dataclasses.field(default=False, metadata=_STATIC)  # whether `paying` set the rewards
+    roundings: Roundings = static()
+    episodic: bool = static()  # whether it may end: `terminal` was passed, or the discount is 1
+    state_names: Names = static(default=None)
+    action_names: Names = static(default=None)
+    repriced: bool = static(default=False)  # whether `paying` set the rewards
 
     @property
     def num_states(self) -> int:
@@ -228,8 +224,7 @@ class MDP:
         return f"MDP({', '.join(parts)}, {self.dtype})"
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Chain:
     """The transitions under one policy. A terminal state's row is zero."""
 

@@ -1,10 +1,8 @@
 """Sparse models that store the same number of successors for each state and action."""
 
-import dataclasses
 from types import MappingProxyType
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -18,14 +16,14 @@ from jaxmdp.models.mdp import MDP
 from jaxmdp.models.options import arrange, as_rewards
 from jaxmdp.models.rows import average_rewards, by_outcome, finite_part, safe_indices, summarise
 from jaxmdp.models.storage import RowFunction, Storage, TableSampler
+from jaxmdp.pytrees import pytree
 
 _UNROLL = 16
 # Up to this many states and outcomes a matrix product beats gathering, and compiles faster.
 _TINY = 24
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class SparseStorage(Storage):
     """The outcome axis comes first, so that a backup reads each table in order."""
 

@@ -1,6 +1,5 @@
 """Sparse models whose rows differ in length. The few long rows are kept apart, so that they pad no others."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +17,7 @@ from jaxmdp.models.mdp import MDP
 from jaxmdp.models.padded import SparseStorage, padded
 from jaxmdp.models.rows import by_outcome, safe_indices, summarise
 from jaxmdp.models.storage import RowFunction, Sampler, Storage
+from jaxmdp.pytrees import pytree
 
 # Long rows share a table with others that are up to this many times as long.
 _GROWTH = 4
@@ -37,8 +37,7 @@ class LongRows(NamedTuple):
         return table.at[self.states, self.actions].set(entries, mode="drop")
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class RaggedStorage(Storage):
     form = "sparse"
 
@@ -130,8 +129,7 @@ class RaggedStorage(Storage):
         )
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class RaggedSampler:
     short: Sampler
     long: tuple[LongRows, ...]

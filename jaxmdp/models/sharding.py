@@ -12,19 +12,19 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxmdp.models.mdp import MDP, require_model
 from jaxmdp.models.ragged import RaggedStorage
 from jaxmdp.models.storage import RowFunction, Sampler, Storage
+from jaxmdp.pytrees import pytree, static
 
 _AXIS = "states"
 _SPLIT, _COPIED = PartitionSpec(_AXIS), PartitionSpec()
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class ShardedStorage(Storage):
     """Each device runs its form's own code on its rows, with a full copy of the values."""
 
     rows: Storage  # the last state repeats until they divide evenly
-    num_states: int = dataclasses.field(metadata={"static": True})
-    mesh: Mesh = dataclasses.field(metadata={"static": True})
+    num_states: int = static()
+    mesh: Mesh = static()
 
     @property
     def form(self) -> str:  # type: ignore[override]

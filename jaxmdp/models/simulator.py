@@ -1,6 +1,5 @@
 """Models that can only be sampled."""
 
-import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
@@ -17,18 +16,18 @@ from jaxmdp.models.events import as_transition
 from jaxmdp.models.mdp import MDP
 from jaxmdp.models.rows import RowSummary, normalise, safe_indices
 from jaxmdp.models.storage import Storage
+from jaxmdp.pytrees import pytree, static
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class SimulatorStorage(Storage):
     form = "simulator"
     num_outcomes = 1
     pays_by_outcome = True
 
     step: Captured  # of a word, a state and an action
-    num_states: int = dataclasses.field(metadata={"static": True})
-    num_actions: int = dataclasses.field(metadata={"static": True})
+    num_states: int = static()
+    num_actions: int = static()
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError(

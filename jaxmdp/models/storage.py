@@ -1,7 +1,6 @@
 """The interface that a storage form gives every algorithm."""
 
 import abc
-import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Protocol
 
@@ -11,6 +10,7 @@ from jax import Array
 
 from jaxmdp.arrays import contract, lookup
 from jaxmdp.models.categorical import Categorical
+from jaxmdp.pytrees import pytree
 
 RowFunction = Callable[[Array, Array, Array], Any]
 
@@ -109,8 +109,7 @@ class Storage(abc.ABC):
         return self
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class TableSampler:
     outcomes: Categorical
     successors: Array | None  # None where the outcome is the successor

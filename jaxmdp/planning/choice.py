@@ -1,6 +1,5 @@
 """How a backup turns Q-values into values: the best action, a soft maximum, or a given policy."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -10,13 +9,13 @@ from jax import Array, lax
 
 from jaxmdp.arrays import accurate_sum, pick, sum_depth, unit_roundoff
 from jaxmdp.models.mdp import MDP
+from jaxmdp.pytrees import pytree
 
 # exp underflows to 0 well before this, in float64 too.
 _LOWEST_LOGIT = -1000.0
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Choice:
     """Every `q` here is `-inf` where the action is forbidden."""
 

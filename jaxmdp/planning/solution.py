@@ -1,10 +1,10 @@
 """What a solver returns, and how it fails."""
 
-import dataclasses
 import enum
 
-import jax
 from jax import Array
+
+from jaxmdp.pytrees import pytree
 
 
 class Status(enum.IntEnum):
@@ -25,8 +25,7 @@ class SolveError(RuntimeError):
     """A solve, a derivative or a learning run failed. The message says what to try."""
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@pytree
 class Solution:
     """A pytree. Where a traced solve fails, its values are NaN and its actions are -1.
 

@@ -7,12 +7,12 @@ chain mixes and not on the discount. Then `v = z + discount * z[-1] / (1 - disco
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxmdp.arrays import magnitude
 from jaxmdp.models.mdp import MDP, Chain
+from jaxmdp.pytrees import pytree, static
 
 _MOST_SKIPPED = 1e-4
 
@@ -22,17 +22,16 @@ def floats_freely(mdp: MDP) -> Array | bool:
     return ~mdp.terminal.any() if mdp.episodic else True
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class System:
     """`z = b + apply(z)`, or its transpose."""
 
     chain: Chain
     discount: Array
     deflated: Array | bool
-    transposed: bool = dataclasses.field(default=False, metadata={"static": True})
+    transposed: bool = static(default=False)
     # Staying put half the time halves `z - apply(z)`, and lets sweeps converge on a periodic chain.
-    lazy: bool = dataclasses.field(default=False, metadata={"static": True})
+    lazy: bool = static(default=False)
 
     @classmethod
     def of(cls, mdp: MDP, policy: Array) -> "System":

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -13,10 +12,10 @@ from jaxmdp.models.graph import with_ends
 from jaxmdp.models.mdp import MDP
 from jaxmdp.models.options import as_start
 from jaxmdp.models.storage import Sampler
+from jaxmdp.pytrees import pytree, static
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class World:
     sampler: Sampler
     starts: Categorical | Array  # or the one starting state
@@ -43,11 +42,10 @@ class World:
         return jnp.where(ended, state, next_state), jnp.where(ended, 0, reward)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Actor:
     policy: Categorical | Array
-    num_stages: int | None = dataclasses.field(default=None, metadata={"static": True})
+    num_stages: int | None = static(default=None)
 
     @classmethod
     def of(cls, policy: Array, num_stages: int | None = None) -> "Actor":
