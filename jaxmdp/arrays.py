@@ -14,6 +14,7 @@ T = TypeVar("T")
 MAX_INT32 = 2**31 - 1
 _SUM_WIDTH = 8
 _FOLDABLE = 1024
+_SHORT_ROW, _LONG_ROW = 8, 32
 
 
 def float_type() -> np.dtype:
@@ -99,9 +100,40 @@ def maxima(*vectors: Array) -> tuple[Array, ...]:
     return lax.reduce(vectors, lowest, lambda xs, ys: tuple(map(lax.max, xs, ys)), (0,))
 
 
-def split_last_axis(x: Array, pieces: int) -> Array:
-    """Reshapes `[..., n]` to `[..., pieces, ceil(n / pieces)]`, padding with zeros."""
-    padded = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % pieces)])
+def _fold_columns(combine: Callable[[Array, Array], Array], x: Array) -> Array:
+    """Written out, a few columns fuse into one pass. A CPU's reduction is ten times as slow on such short rows."""
+    return functools.reduce(combine, [x[..., i] for i in range(x.shape[-1])])
+
+
+def row_sum(x: Array) -> Array:
+    return _fold_columns(jnp.add, x) if x.shape[-1] <= _SHORT_ROW else x.sum(-1)
+
+
+@jax.custom_jvp
+def row_max(x: Array) -> Array:
+    """At a tie its derivative is that of the first entry, where `max` would share it among them."""
+    return _fold_columns(jnp.maximum, x) if x.shape[-1] <= _SHORT_ROW else x.max(-1)
+
+
+@row_max.defjvp
+def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    first = row_argmax(primals[0])[..., None] == jnp.arange(primals[0].shape[-1], dtype=jnp.int32)
+    return row_max(*primals), row_sum(jnp.where(first, tangents[0], 0))
+
+
+def row_argmax(x: Array) -> Array:
+    """The first of each row's largest entries. On long rows, two plain maxima beat one argmax."""
+    width = x.shape[-1]
+    if width <= _LONG_ROW or not on_cpu():
+        return lax.argmax(x, x.ndim - 1, jnp.int32)
+    x = lax.stop_gradient(x)
+    places = jnp.where(x == x.max(-1, keepdims=True), jnp.arange(width, dtype=jnp.int32), width - 1)
+    return lax.optimization_barrier(places).min(-1)
+
+
+def split_last_axis(x: Array, pieces: int, multiple: int = 1) -> Array:
+    """Reshapes `[..., n]` to `[..., pieces, width]`, padding with zeros to the least width that is a `multiple`."""
+    padded = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % (pieces * multiple))])
     return padded.reshape(*x.shape[:-1], pieces, -1)
 
 
@@ -110,7 +142,7 @@ def accurate_sum(x: Array) -> Array:
     while x.shape[-1] > 2 * _SUM_WIDTH:
         # The barrier keeps XLA from merging the levels back into one long sum.
         x = lax.optimization_barrier(split_last_axis(x, _SUM_WIDTH).sum(-2))
-    return x.sum(-1)
+    return row_sum(x)
 
 
 def kahan_add(total: Array, remainder: Array, term: Array) -> tuple[Array, Array]:
@@ -144,15 +176,21 @@ def when(condition: Array, update: Callable[[T], T], value: T) -> T:
     def apply(value: T) -> T:
         return jax.tree.map(lambda new, old: jnp.where(condition, new, old), update(value), value)
 
-    return lax.cond(_anywhere(condition), apply, lambda value: value, value)
+    return lax.cond(batch_max(condition), apply, lambda value: value, value)
+
+
+def computed_once(function: Callable[[], Array], like: Array) -> Array:
+    """Keeps a CPU from fusing `function` into each of its users. JAX 0.10 fuses across a barrier, but no branch."""
+    return lax.cond(lax.optimization_barrier(True), function, lambda: like) if on_cpu() else function()
 
 
 @jax.custom_batching.custom_vmap
-def _anywhere(condition: Array) -> Array:
-    return condition
+def batch_max(x: Array) -> Array:
+    """Under `vmap`, the largest `x` of the batch. A branch or a loop that it steers then stays unbatched."""
+    return x
 
 
-_anywhere.def_vmap(lambda _, __, condition: (_anywhere(condition.any()), False))
+batch_max.def_vmap(lambda _, __, x: (batch_max(x.max(0, initial=0)), False))
 
 
 def partial_jvp(function: Callable[[T], Any], primal: T, tangent: T) -> Any:

@@ -21,6 +21,8 @@ from jaxmdp.models.storage import RowFunction, Storage, TableSampler
 from jaxmdp.pytrees import pytree, static
 
 _FLOAT32_BLOCK = 128
+# A product is a half slower on rows that do not fill whole vector registers.
+_REGISTER = 16
 
 
 @pytree
@@ -37,7 +39,8 @@ class DenseStorage(Storage):
     @classmethod
     def of(cls, transitions: Array, rewards: Array) -> "DenseStorage":
         num_blocks = -(-len(transitions) // _FLOAT32_BLOCK) if transitions.dtype == jnp.float32 else 1
-        return cls(jnp.moveaxis(split_last_axis(transitions, num_blocks), 2, 0), rewards, len(transitions))
+        blocks = split_last_axis(transitions, num_blocks, _REGISTER if num_blocks > 1 else 1)
+        return cls(jnp.moveaxis(blocks, 2, 0), rewards, len(transitions))
 
     @property
     def num_outcomes(self) -> int:
@@ -57,7 +60,7 @@ class DenseStorage(Storage):
         product = functools.partial(lax.dot_general, precision=lax.Precision.HIGHEST)
         if num_blocks == 1:
             return product(self.blocks.reshape(-1, width), values, (((1,), (0,)), ((), ()))).reshape(pairs)
-        pieces = self.blocks.reshape(num_blocks, -1, width), split_last_axis(values, num_blocks)
+        pieces = self.blocks.reshape(num_blocks, -1, width), split_last_axis(values, num_blocks, _REGISTER)
         partial_sums = product(*pieces, (((2,), (1,)), ((0,), (0,)))).reshape(num_blocks, *pairs)
         return lax.optimization_barrier(partial_sums).sum(0)
 

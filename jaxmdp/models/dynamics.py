@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import on_cpu, take, when
+from jaxmdp.arrays import batch_max, on_cpu, take, when
 from jaxmdp.capture import Captured
 from jaxmdp.models.rows import normalise
 from jaxmdp.pytrees import pytree, static
@@ -32,6 +32,11 @@ class Pairs(NamedTuple):
 
     def map(self, function: Callable[[Array, Array], Any]) -> Any:
         return jax.vmap(jax.vmap(function, (None, 0)), (0, 0 if self.actions.ndim == 2 else None))(*self)
+
+    def map_by_action(self, function: Callable[[Array, Array], Any]) -> Any:
+        """As `[A, S]`. With the long axis last, the function runs on whole vector registers."""
+        over_states = jax.vmap(function, (0, 0 if self.actions.ndim == 2 else None))
+        return jax.vmap(over_states, (None, -1))(*self)
 
 
 @pytree
@@ -66,8 +71,8 @@ class Dynamics:
         return self.probabilities
 
     def successors(self, pairs: Pairs, event: Array) -> Array:
-        """`[S, A]`. Those of outcomes that do not count may be strays, and are brought into range."""
-        found = pairs.map(lambda *pair: self.step(self.params, *pair, event)[0])
+        """`[A, S]`. Those of outcomes that do not count may be strays, and are brought into range."""
+        found = pairs.map_by_action(lambda *pair: self.step(self.params, *pair, event)[0])
         return jnp.clip(found.astype(jnp.int32), 0, self.num_states - 1)
 
     def map_pairs(self, function: Callable[[Array, Array], Any], pairs: Pairs) -> Any:
@@ -96,7 +101,7 @@ class Dynamics:
         needed = None
         if skippable is not None:
             chances, events = lax.top_k(chances, self.num_events)
-            needed = (lax.cumsum(chances, reverse=True)[::size] > skippable).sum(dtype=jnp.int32)
+            needed = batch_max((lax.cumsum(chances, reverse=True)[::size] > skippable).sum(dtype=jnp.int32))
         return Groups(
             jnp.pad(events, padding).reshape(-1, size), jnp.pad(chances, padding).reshape(-1, size), needed
         )
@@ -106,7 +111,7 @@ class Groups(NamedTuple):
     events: Array  # [groups, size]
     chances: Array
     needed: Array | None  # the groups that count, if not all do
-    successors: Array | None = None  # [groups, size, S, A], kept for the first groups
+    successors: Array | None = None  # [groups, size, A, S], kept for the first groups
 
     def fold(self, add: Callable[[T, Array], T], total: T, first: int = 0, stop: int | None = None) -> T:
         """Folds `add(total, group)` over the groups from `first` to `stop` that count."""
@@ -127,8 +132,8 @@ class Groups(NamedTuple):
 
 
 def group_size(pairs: Pairs) -> int:
-    """With one event at a time, a CPU fuses `step`, the gather and the sum into one pass along the states."""
-    return -(-_CPU_MIN_OUTCOMES // math.prod(pairs.shape)) if on_cpu() else _GPU_EVENTS
+    """With two events at a time, a CPU fuses `step`, the gather and the sum into one pass along the states."""
+    return max(2, _CPU_MIN_OUTCOMES // math.prod(pairs.shape)) if on_cpu() else _GPU_EVENTS
 
 
 def add_terms(total: Array, term: Callable[..., Array], *group: Array) -> Array:

@@ -28,7 +28,7 @@ _MAX_KEPT = 2**25
 @pytree
 class EventStorage(Storage):
     form = "events"
-    state_axes = MappingProxyType({"states": 0, "actions": 0, "groups.successors": 2})
+    state_axes = MappingProxyType({"states": 0, "actions": 0, "groups.successors": 3})
 
     dynamics: Dynamics
     live: Array  # [S, A]
@@ -87,7 +87,7 @@ class EventStorage(Storage):
         def add(total: Array, successors_of: Callable[[Array], Array], *group: Array) -> Array:
             return add_terms(total, lambda chance, event: chance * take(values, successors_of(event)), *group)
 
-        return self._fold(add, jnp.zeros(self._pairs.shape, values.dtype))
+        return self._fold(add, jnp.zeros(self._pairs.shape[::-1], values.dtype)).T
 
     def spread(self, weights: Array, values: Array) -> Array:
         if not self.dynamics.shares_probabilities:
@@ -98,7 +98,7 @@ class EventStorage(Storage):
         ) -> Array:
             places = total.at[jax.vmap(successors_of)(events)]
             return places.add(
-                chances[:, None, None] * weights, mode="promise_in_bounds", wrap_negative_indices=False
+                chances[:, None, None] * weights.T, mode="promise_in_bounds", wrap_negative_indices=False
             )
 
         return self._fold(add, jnp.zeros_like(values))
@@ -112,9 +112,13 @@ class EventStorage(Storage):
     def restrict(self, actions: Array) -> "EventStorage":
         return dataclasses.replace(self, actions=actions)
 
+    @property
+    def can_skip(self) -> bool:
+        return self.dynamics.shares_probabilities
+
     def coarsened(self, mass: Array | float) -> Storage:
         dynamics, pairs = self.dynamics, self._pairs
-        if not dynamics.shares_probabilities:
+        if not self.can_skip:
             return self
         # A policy is swept many times, so the successors of its likeliest events are worth keeping.
         size = max(group_size(pairs), UNROLLED_EVENTS)
@@ -122,7 +126,7 @@ class EventStorage(Storage):
         if not room:
             return dataclasses.replace(self, groups=dynamics.group_events(group_size(pairs), mass))
         groups = dynamics.group_events(size, mass)
-        table = jnp.zeros((*groups.events[:room].shape, *pairs.shape), jnp.int32)
+        table = jnp.zeros((*groups.events[:room].shape, *pairs.shape[::-1]), jnp.int32)
 
         def keep(table: Array, i: Array) -> Array:
             return table.at[i].set(jax.vmap(dynamics.successors, (None, 0))(pairs, take(groups.events, i)))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmdp.arrays import is_traced, pick, unit_roundoff
+from jaxmdp.arrays import is_traced, pick, row_sum, unit_roundoff
 from jaxmdp.memory import require_memory
 from jaxmdp.models.checks import Names
 from jaxmdp.models.options import as_discount, as_names, as_start, is_discount, is_one
@@ -242,7 +242,7 @@ class Chain:
 
     def expect(self, values: Array) -> Array:
         expected = self.storage.expect(values)
-        return expected[:, 0] if self.weights is None else (self.weights * expected).sum(1)
+        return expected[:, 0] if self.weights is None else row_sum(self.weights * expected)
 
     def spread(self, mass: Array) -> Array:
         """The transpose of `expect`: where the mass in each state is one step later."""

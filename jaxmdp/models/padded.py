@@ -62,9 +62,10 @@ class SparseStorage(Storage):
 
         groups, last = divmod(self.num_outcomes - 1, _UNROLL)
         tail = total(groups * _UNROLL, last + 1)
-        if groups == 0:
-            return tail
-        return lax.scan(lambda s, k: (s + total(k, _UNROLL), None), tail, _UNROLL * jnp.arange(groups))[0]
+        if groups:
+            tail = lax.scan(lambda s, k: (s + total(k, _UNROLL), None), tail, _UNROLL * jnp.arange(groups))[0]
+        # XLA would otherwise repeat the sum for each of its users, and store every gather to do so.
+        return lax.optimization_barrier(tail)
 
     def map_rows(self, function: RowFunction) -> Any:
         successors, probabilities, rewards = self.tables()

@@ -69,8 +69,12 @@ class ShardedStorage(Storage):
     def restrict(self, actions: Array) -> "ShardedStorage":
         return self._changed(type(self.rows).restrict, actions, _SPLIT)
 
+    @property
+    def can_skip(self) -> bool:
+        return self.rows.can_skip
+
     def coarsened(self, mass: Array | float) -> Storage:
-        return self._changed(type(self.rows).coarsened, mass, _COPIED) if self.form == "events" else self
+        return self._changed(type(self.rows).coarsened, mass, _COPIED) if self.can_skip else self
 
     def map_rows(self, function: RowFunction) -> Any:
         results = self._on_each_device(lambda rows: rows.map_rows(function), _SPLIT)

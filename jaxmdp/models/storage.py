@@ -98,6 +98,11 @@ class Storage(abc.ABC):
         """The same transitions in the form that is fastest for many calls of `expect`."""
         return self
 
+    @property
+    def can_skip(self) -> bool:
+        """Whether `coarsened` skips anything."""
+        return False
+
     def coarsened(self, mass: Array | float) -> "Storage":
         """A form that may skip outcomes which hold this much probability in all. It has no derivatives."""
         return self

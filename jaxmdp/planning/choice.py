@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import accurate_sum, pick, sum_depth, unit_roundoff
+from jaxmdp.arrays import accurate_sum, pick, row_argmax, row_max, sum_depth, unit_roundoff
 from jaxmdp.models.mdp import MDP
 from jaxmdp.pytrees import pytree
 
@@ -30,7 +30,7 @@ class Choice:
         if self.policy is not None:
             values = average(mdp, self.policy, q) + self._entropy_bonus(self.policy)
         elif self.temperature is None:
-            values = q.max(1)
+            values = row_max(q)
         else:
             peak, gaps = _gaps(mdp, q)
             values = peak + self.temperature * self._log_normaliser(mdp, gaps)
@@ -41,7 +41,7 @@ class Choice:
         if self.policy is not None:
             return self.policy
         if self.temperature is None:
-            return lax.argmax(q, 1, jnp.int32)
+            return row_argmax(q)
         _, gaps = _gaps(mdp, q)
         weights = self._weights(mdp, gaps)
         return weights / accurate_sum(weights)[:, None]
@@ -93,7 +93,7 @@ _divide.defjvps(
 
 
 def _gaps(mdp: MDP, q: Array) -> tuple[Array, Array]:
-    peak = lax.stop_gradient(q).max(1)
+    peak = row_max(lax.stop_gradient(q))
     return peak, jnp.where(mdp.allowed, q - peak[:, None], 0)
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import compiled, magnitude
+from jaxmdp.arrays import compiled, computed_once, magnitude
 from jaxmdp.inputs import as_count
 from jaxmdp.memory import require_memory
 from jaxmdp.models.mdp import MDP, require_model
@@ -17,7 +17,6 @@ from jaxmdp.planning.failure import nan_unless, policy_if
 from jaxmdp.planning.fixed_point import Controls, as_temperature, run_solver, screen
 from jaxmdp.planning.outcome import first_of
 from jaxmdp.planning.solution import Solution, Status
-from jaxmdp.planning.stopping import measure
 
 
 def solve_finite_horizon(
@@ -58,27 +57,16 @@ def _induct(
 
     # Checkpointed, so that a derivative keeps one vector of values for each stage.
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def stage(carry: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Any]:
-        later, error = carry
-        q = backup(mdp, rewards, later)
-        policy = choice.act(mdp, q)
-        # Through the chosen action, because a maximum would share a derivative among tied ones.
-        taken = Choice(policy) if choice.is_greedy else choice
-        values = taken.values(mdp, q)
-        rounding = measure(*lax.stop_gradient((mdp, taken, later, q))).rounding + mdp.reward_error
-        kept = values, q if keep_q_values else None, choice.log_policy(mdp, q), policy
-        return (values, lax.stop_gradient(mdp.discount * error + rounding)), (kept, error)
+    def stage(later: Array, _: None) -> tuple[Array, Any]:
+        q = computed_once(lambda: backup(mdp, rewards, later), rewards)
+        values = choice.values(mdp, q)
+        return values, (values, q if keep_q_values else None, choice.log_policy(mdp, q), choice.act(mdp, q))
 
     assert controls.start is not None
-    (_, error), (kept, errors) = lax.scan(
-        stage, (controls.start, jnp.zeros((), mdp.dtype)), length=horizon, reverse=True
-    )
-    values, q, log_policy, policy = kept
+    values, q, log_policy, policy = lax.scan(stage, controls.start, length=horizon, reverse=True)[1]
     values = jnp.concatenate([values, controls.start[None]])
-    bound = 1.01 * errors.max(initial=error)
-    status = first_of(
-        (refusal != Status.CONVERGED, refusal), (~jnp.isfinite(bound + magnitude(values)), Status.NOT_FINITE)
-    )
+    bound = lax.stop_gradient(_error_bound(mdp, choice, magnitude(values), horizon))
+    status = first_of((refusal != Status.CONVERGED, refusal), (~jnp.isfinite(bound), Status.NOT_FINITE))
     usable = status == Status.CONVERGED
     values, q, log_policy = nan_unless(usable, (values, q, log_policy))
     policy = policy_if(usable, policy)
@@ -94,3 +82,10 @@ def _induct(
         history,
         log_policy,
     )
+
+
+def _error_bound(mdp: MDP, choice: Choice, size: Array, horizon: int) -> Array:
+    """Each stage adds its rounding to the discounted error of the next."""
+    q_size, choice_error = choice.rounding(mdp, mdp.rewards, size)
+    each_stage = mdp.backup_error(size, q_size) + choice_error * q_size + mdp.reward_error
+    return 1.01 * each_stage * jnp.minimum(horizon, 1 / mdp.complement)

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxmdp.models.mdp import MDP
 from jaxmdp.planning.bellman import backup, reward_table
 from jaxmdp.planning.choice import Choice
-from jaxmdp.planning.stopping import Frame, Point, centre, may_be_noise, measure, target_spread
+from jaxmdp.planning.stopping import Frame, Point, centre, coarsest, may_be_noise, measure, target_spread
 
 
 class Progress(NamedTuple):
@@ -65,7 +65,9 @@ def iterate(
 
     def visit(table: Array, values: Array) -> Point:
         centred = centre(mdp, values)
-        return measure(mdp, choice, centred, backup(mdp, table, centred))
+        coarse, skipped = coarsest(mdp, centred, tol)
+        point = measure(mdp, choice, centred, backup(coarse, table, centred))
+        return point._replace(rounding=point.rounding + skipped)
 
     def step(frame: Frame, progress: Progress) -> Progress:
         old = progress.point

@@ -11,14 +11,16 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmdp.arrays import maxima, unit_roundoff
+from jaxmdp.arrays import magnitude, maxima, unit_roundoff
 from jaxmdp.models.mdp import MDP
 from jaxmdp.planning.choice import Choice
-from jaxmdp.planning.system import floats_freely
+from jaxmdp.planning.system import MOST_SKIPPED, floats_freely
 
 # Once the residual is this share of the rounding, further work could tighten the bound by a fifth at most.
 _FLOOR = 1 / 4
 _MAX_DEFAULT_ITERATIONS = 10**7
+# The share of `tol` that skipped outcomes may use up.
+_SKIPPED_SHARE = 1 / 32
 
 
 class Frame(NamedTuple):
@@ -58,6 +60,15 @@ def _middle(mdp: MDP, highest: Array, negated_lowest: Array) -> Array:
 
 def centre(mdp: MDP, values: Array) -> Array:
     return values - _middle(mdp, *maxima(values, -values))
+
+
+def coarsest(mdp: MDP, values: Array, tol: Array | None) -> tuple[MDP, Array | float]:
+    """The model without the rare outcomes that `tol` can spare, and the error that this puts in a backup."""
+    if tol is None or not mdp.storage.can_skip:
+        return mdp, 0.0
+    size = magnitude(values)
+    mass = jnp.fmin(_SKIPPED_SHARE * tol * mdp.complement / size, MOST_SKIPPED)
+    return mdp.coarsened(jnp.maximum(mass, unit_roundoff(mdp.dtype))), 1.01 * mass * size
 
 
 def measure(mdp: MDP, choice: Choice, values: Array, q: Array) -> Point:

@@ -14,7 +14,7 @@ from jaxmdp.arrays import magnitude
 from jaxmdp.models.mdp import MDP, Chain
 from jaxmdp.pytrees import pytree, static
 
-_MOST_SKIPPED = 1e-4
+MOST_SKIPPED = 1e-4
 
 
 def floats_freely(mdp: MDP) -> Array | bool:
@@ -55,7 +55,7 @@ class System:
     @property
     def rough(self) -> "System":
         """Close enough to steer by: it may skip a hundredth of the probability that the discount takes."""
-        storage = self.chain.storage.coarsened(jnp.minimum((1 - self.discount) / 100, _MOST_SKIPPED))
+        storage = self.chain.storage.coarsened(jnp.minimum((1 - self.discount) / 100, MOST_SKIPPED))
         return dataclasses.replace(self, chain=Chain(storage, self.chain.weights))
 
     def size(self, z: Array) -> Array:
