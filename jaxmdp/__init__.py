@@ -1,5 +1,8 @@
 """Finite Markov decision processes in JAX."""
 
+import importlib
+import types
+
 from jaxmdp import problems
 from jaxmdp.learning.exploration import behaviour, boltzmann
 from jaxmdp.learning.learners import (
@@ -99,3 +102,10 @@ __all__ = [
     "to_table",
     "value_iteration",
 ]
+
+
+def __getattr__(name: str) -> types.ModuleType:
+    # Matplotlib is optional, and slow to import.
+    if name == "plot":
+        return importlib.import_module("jaxmdp.plot")
+    raise AttributeError(f"module 'jaxmdp' has no attribute {name!r}")

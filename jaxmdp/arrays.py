@@ -18,7 +18,7 @@ _SHORT_ROW, _LONG_ROW = 8, 32
 
 
 def float_type() -> np.dtype:
-    return jnp.result_type(float)
+    return jax.dtypes.canonicalize_dtype(float)
 
 
 def in_float64() -> bool:
@@ -30,7 +30,13 @@ def unit_roundoff(dtype: Any) -> float:
 
 
 def is_traced(tree: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+    return any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, jax.tree.leaves(tree))))
+
+
+def is_abstract(tree: Any) -> bool:
+    """Whether its numbers are unknown, as under `jit` or `vmap`. Under plain `grad` they are traced, but known."""
+    traced = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.core.Tracer)]
+    return bool(traced) and is_traced(lax.stop_gradient(traced))
 
 
 def on_cpu() -> bool:
@@ -170,27 +176,9 @@ def stand_in(x: Array, usable: Array, substitute: Any) -> Array:
 stand_in.defjvps(lambda tangent, result, *_: jnp.broadcast_to(tangent, result.shape), None, None)
 
 
-def when(condition: Array, update: Callable[[T], T], value: T) -> T:
-    """`update(value)` if the condition holds. Unlike `cond`, free under `vmap` if it holds nowhere."""
-
-    def apply(value: T) -> T:
-        return jax.tree.map(lambda new, old: jnp.where(condition, new, old), update(value), value)
-
-    return lax.cond(batch_max(condition), apply, lambda value: value, value)
-
-
 def computed_once(function: Callable[[], Array], like: Array) -> Array:
     """Keeps a CPU from fusing `function` into each of its users. JAX 0.10 fuses across a barrier, but no branch."""
     return lax.cond(lax.optimization_barrier(True), function, lambda: like) if on_cpu() else function()
-
-
-@jax.custom_batching.custom_vmap
-def batch_max(x: Array) -> Array:
-    """Under `vmap`, the largest `x` of the batch. A branch or a loop that it steers then stays unbatched."""
-    return x
-
-
-batch_max.def_vmap(lambda _, __, x: (batch_max(x.max(0, initial=0)), False))
 
 
 def partial_jvp(function: Callable[[T], Any], primal: T, tangent: T) -> Any:

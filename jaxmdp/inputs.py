@@ -1,5 +1,6 @@
 """Turning arguments, as people hold them, into arrays and numbers."""
 
+import functools
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmdp.arrays import MAX_INT32, float_type, is_traced
+
+
+@functools.cache
+def _is_real(dtype: Any) -> bool:
+    return jnp.isdtype(dtype, ("bool", "integral", "real floating"))
 
 
 def as_array(value: Any, name: str) -> Any:
@@ -22,7 +28,7 @@ def as_array(value: Any, name: str) -> Any:
             value = jnp.asarray(value)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
-    if not jnp.isdtype(value.dtype, ("bool", "integral", "real floating")):
+    if not _is_real(value.dtype):
         raise ValueError(f"{name} must hold real numbers, not {value.dtype}.")
     return value
 

@@ -1,6 +1,6 @@
 """Figures of results. Each function draws on a matplotlib `Axes`, a new one by default, and returns it.
 
-Import it with `import jaxmdp.plot`. It needs the extra `plot`. Other keyword arguments go to matplotlib.
+It needs the extra `plot`. Other keyword arguments go to matplotlib.
 """
 
 from typing import Any

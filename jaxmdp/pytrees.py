@@ -25,9 +25,9 @@ def pytree(cls: type[T]) -> type[T]:
     moving = [field.name for field in dataclasses.fields(node) if not field.metadata]
     keys, names = list(map(jax.tree_util.GetAttrKey, moving)), fixed + moving
 
-    def flatten(item: T) -> tuple[list[Any], tuple[Any, ...]]:
-        fields = vars(item)
-        return [fields[name] for name in moving], tuple([fields[name] for name in fixed])
+    def flatten(item: T) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        field = vars(item).__getitem__
+        return tuple(map(field, moving)), tuple(map(field, fixed))
 
     def flatten_with_keys(item: T) -> tuple[list[Any], tuple[Any, ...]]:
         children, constants = flatten(item)

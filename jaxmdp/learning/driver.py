@@ -24,17 +24,16 @@ _SEEDS_FOR_A_THREAD = 32
 
 def drive(plan: Plan, run: Run, num_steps: int, *, path: str, sharding: Any, progress: bool) -> Run:
     stretch = functools.partial(advance, plan, path=path, sharding=sharding)
-    if is_traced((plan, run)):
+    shape = run.state.steps.shape
+    num_seeds, entries = max(math.prod(shape), 1), max(run.state.agent.q.size, 1)
+    length = max(1, min(_FIRST_UPDATES // num_seeds, _FIRST_ENTRIES // entries))
+    # XLA runs a sequential loop on one core, so each core gets some of the seeds and a call of its own.
+    shares = num_seeds // _SEEDS_FOR_A_THREAD if on_cpu() and sharding is None else 1
+    num_parts = min(psutil.cpu_count() or 1, shares) if shares > 1 else 1
+    if (num_parts == 1 and num_steps <= length and not progress) or is_traced((plan, run)):
         return stretch(run, np.int32(0), np.int32(num_steps))
 
-    # XLA runs a sequential loop on one core, so each core gets some of the seeds and a call of its own.
-    shape = run.state.steps.shape
-    shares = math.prod(shape) // _SEEDS_FOR_A_THREAD if on_cpu() and sharding is None else 1
-    num_parts = min(psutil.cpu_count() or 1, shares) if shares > 1 else 1
     parts = _split(run, num_parts) if num_parts > 1 else [run]
-    length = max(
-        1, min(_FIRST_UPDATES // max(math.prod(shape), 1), _FIRST_ENTRIES // max(run.state.agent.q.size, 1))
-    )
     if num_parts > 1 or not num_steps:
         # This compiles once for all threads, and makes any record of step 0.
         parts = [stretch(part, np.int32(0), np.int32(0)) for part in parts]

@@ -77,7 +77,7 @@ def double_q_learning(keys: Any, mdp: MDP, num_steps: int, **options: Any) -> Le
 
     It acts on their mean, and reports that. The options are those of `q_learning`.
     """
-    return run_learner(keys, mdp, num_steps, built_in(rules.double_q_target, mdp), Options(**options))
+    return run_learner(keys, mdp, num_steps, built_in(rules.double_q_target, mdp), Options.of(options))
 
 
 def sarsa(keys: Any, mdp: MDP, num_steps: int, **options: Any) -> Learned:
@@ -85,12 +85,12 @@ def sarsa(keys: Any, mdp: MDP, num_steps: int, **options: Any) -> Learned:
 
     That is the value of its own exploration, so by default epsilon fades. The options are those of `q_learning`.
     """
-    return run_learner(keys, mdp, num_steps, built_in(rules.sarsa_target, mdp), Options(**options))
+    return run_learner(keys, mdp, num_steps, built_in(rules.sarsa_target, mdp), Options.of(options))
 
 
 def expected_sarsa(keys: Any, mdp: MDP, num_steps: int, **options: Any) -> Learned:
     """Like `sarsa`, with the mean over the next action in place of a sample of it."""
-    return run_learner(keys, mdp, num_steps, built_in(rules.expected_sarsa_target, mdp), Options(**options))
+    return run_learner(keys, mdp, num_steps, built_in(rules.expected_sarsa_target, mdp), Options.of(options))
 
 
 def learn(
@@ -109,7 +109,7 @@ def learn(
         [2, 0, 0, 1, 1, 3]
     """
     require_model(mdp)
-    return run_learner(keys, mdp, num_steps, Rule.of(rule, mdp.num_actions, mdp.dtype), Options(**options))
+    return run_learner(keys, mdp, num_steps, Rule.of(rule, mdp.num_actions, mdp.dtype), Options.of(options))
 
 
 def td_evaluation(
@@ -120,7 +120,7 @@ def td_evaluation(
     The answer is in `values`, and `record` is given those. A state that the policy never visits keeps its
     initial value. The options are those of `q_learning`, without `exploration`.
     """
-    settings = Options(exploration=behaviour(policy), initial_q_values=initial_values, **options)
+    settings = Options.of(options, exploration=behaviour(policy), initial_q_values=initial_values)
     return run_learner(keys, mdp, num_steps, built_in(rules.q_learning_target, mdp, by_state=True), settings)
 
 
@@ -130,6 +130,6 @@ def synchronous_q_learning(keys: Any, mdp: MDP, num_steps: int, **options: Any) 
     It follows no trajectory, so it collects no reward. The options are those of `q_learning`, without
     `exploration` and `episode_limit`.
     """
-    settings = Options(exploration=0.0, episode_limit=None, **options)
+    settings = Options.of(options, exploration=0.0, episode_limit=None)
     rule = built_in(rules.q_learning_target, mdp, best_only=True)
     return run_learner(keys, mdp, num_steps, rule, settings, SynchronousLearner)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -34,7 +35,7 @@ class Plan(NamedTuple):
 
     learner: Learner
     record: Captured | None
-    record_steps: Array
+    record_steps: Array | np.ndarray
 
     def observe(self, agent: Agent) -> tuple[Any, Array]:
         return None if self.record is None else self.record(self.learner.estimate(agent)), agent.collected
@@ -96,7 +97,7 @@ def pad_seeds(x: Array, multiple: int) -> Array:
 
 def _advance_block(shared: tuple[Plan, Array, Array], path: str, run: Run) -> Run:
     plan, begin, end = shared
-    marks = plan.record_steps
+    marks = jnp.asarray(plan.record_steps)
     if not len(marks):
         return run._replace(state=_walk(plan.learner, run.state, end - begin, path))
     # A record at step 0 belongs to the first stretch.

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax import Array
 
 from jaxmdp.learning.step import Agent
@@ -43,6 +44,6 @@ class Learned:
     total_reward: Array
     records: Any
     reward_curve: Array
-    record_steps: Array
+    record_steps: np.ndarray
     state: LearningState
     path: str = static()

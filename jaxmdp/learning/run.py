@@ -49,6 +49,14 @@ class Options(NamedTuple):
     progress: bool = False
     path: str = "scan"
 
+    @classmethod
+    def of(cls, given: dict[str, Any], **fixed: Any) -> "Options":
+        """`fixed` holds those that this learner sets itself."""
+        known = [name for name in cls._fields if name not in fixed]
+        for name in given.keys() - known:
+            raise TypeError(f"This learner has no option {name!r}. Its options are {', '.join(known)}.")
+        return cls(**given, **fixed)
+
 
 def run_learner(
     keys: Any, mdp: MDP, num_steps: int, rule: Rule, options: Options, kind: type[Learner] = Learner
@@ -70,7 +78,7 @@ def run_learner(
     start = as_floats(options.initial_q_values, name)
     require_shape(start, name, {"[]": (), "[S]" if len(shape) == 1 else "[S, A]": shape})
     (learner, q), valid = _prepare(mdp.names, mdp, learner, start, np.int32(num_steps))
-    plan = Plan(learner, record, marks)  # type: ignore[arg-type]
+    plan = Plan(learner, record, marks)
     run = _start(plan, q, key_data, bool(options.average), sharding)
     checks = [valid]
     if isinstance(seeds, LearningState):
@@ -79,14 +87,16 @@ def run_learner(
 
     path = _choose_path(options.path, learner, run.state)
     run = drive(plan, run, num_steps, path=path, sharding=sharding, progress=options.progress)
-    learned, sound = _finish(plan, q, run, checks, path, sharding)
+    fields, sound = _finish(learner, q, run, checks, sharding)
     if not is_traced(sound) and not sound:
         raise SolveError(
             "Learning gave numbers that are not finite. The step size may be too large or the rewards may "
             "overflow; a rule may have used a forbidden action's -inf; or a simulator may have returned NaN "
             "or a next state that is out of range."
         )
-    return learned
+    # With its reward spoilt, a failed run cannot be continued as if it had worked.
+    state = run.state._replace(agent=run.state.agent._replace(collected=fields["total_reward"]))
+    return Learned(**fields, record_steps=marks, state=state, path=path)
 
 
 def _as_seeds(keys: Any) -> LearningState | Array:
@@ -205,10 +215,10 @@ def _choose_path(path: str, learner: Learner, state: LearningState) -> str:
     return "scan" if obstacle else "kernel"
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))
+@functools.partial(jax.jit, static_argnums=4)
 def _finish(
-    plan: Plan, start: Array, run: Run, valid: Any, path: str, sharding: Any
-) -> tuple[Learned, Array]:
+    learner: Learner, start: Array, run: Run, valid: Any, sharding: Any
+) -> tuple[dict[str, Any], Array]:
     def finish(shared: tuple[Learner, Array, Array], run: Run) -> tuple[dict[str, Any], Array]:
         (learner, start, valid), agent = shared, run.state.agent
         sound = valid & jnp.isfinite(agent.collected) & (jnp.isfinite(agent.q) | (start == -jnp.inf)).all()
@@ -229,10 +239,8 @@ def _finish(
         fields["records"], fields["reward_curve"] = jax.tree.map(lambda x: spoil(x, valid), run.records)
         fields["visits"] = agent.visits.reshape(-1, *estimate.shape).sum(0, jnp.int32)
         fields["total_reward"] = spoil(agent.collected)
-        # So that a failed run cannot be continued as if it had worked.
-        fields["state"] = run.state._replace(agent=agent._replace(collected=fields["total_reward"]))
         return fields, sound
 
-    shared = plan.learner, start, jnp.array(valid).all()
+    shared = learner, start, jnp.array(valid).all()
     fields, sound = over_seeds(jax.vmap(finish, (None, 0)), shared, run, run.state.steps.ndim, sharding)
-    return Learned(**fields, record_steps=plan.record_steps, path=path), sound.all()
+    return fields, sound.all()

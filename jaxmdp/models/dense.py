@@ -9,13 +9,14 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import choose_rows, compiled, split_last_axis
+from jaxmdp.arrays import choose_rows, compiled, float_type, split_last_axis
 from jaxmdp.inputs import as_floats
 from jaxmdp.models.assembly import Masks, assemble, build_model
 from jaxmdp.models.categorical import categorical
 from jaxmdp.models.checks import Fault, checked
 from jaxmdp.models.mdp import MDP
-from jaxmdp.models.options import arrange, as_rewards
+from jaxmdp.models.options import arrange, as_rewards, as_table
+from jaxmdp.models.rebuilding import rebuild_tables
 from jaxmdp.models.rows import RowSummary, average_rewards, by_outcome, finite_part, normalise
 from jaxmdp.models.storage import RowFunction, Storage, TableSampler
 from jaxmdp.pytrees import pytree, static
@@ -85,7 +86,7 @@ class DenseStorage(Storage):
         return TableSampler(categorical(self.matrix()), None, finite_part(self.rewards))
 
     def rebuild(self, **arguments: Any) -> MDP:
-        return dense(**dict[str, Any](transitions=self.matrix(), rewards=self.rewards) | arguments)
+        return rebuild_tables(self, dense, {"transitions": self.matrix}, arguments)
 
 
 def dense(
@@ -121,7 +122,7 @@ def dense(
         >>> jaxmdp.dense([[[1, 0], [0, 1]], [[0.5, 0.5], [0, 1]]], [[1, 0], [0, 2]], 0.9)
         MDP(dense, 2 states, 2 actions, discount 0.9, float32)
     """
-    given = as_floats(transitions, "transitions")
+    given = as_floats(as_table(transitions, "transitions", float_type().itemsize), "transitions")
     table = arrange(given, "transitions", layout)
     if table.shape[0] != table.shape[2]:
         raise ValueError(

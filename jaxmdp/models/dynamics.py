@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import batch_max, on_cpu, take, when
+from jaxmdp.arrays import on_cpu, take
+from jaxmdp.batching import batch_max, when
 from jaxmdp.capture import Captured
 from jaxmdp.models.rows import normalise
 from jaxmdp.pytrees import pytree, static

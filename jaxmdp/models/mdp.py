@@ -15,6 +15,9 @@ from jaxmdp.models.options import as_discount, as_names, as_start, is_discount, 
 from jaxmdp.models.storage import Storage
 from jaxmdp.pytrees import pytree, static
 
+# What gathering one outcome costs a CPU under `vmap`, in entries of a matrix product.
+_BATCHED_GATHER = 16
+
 
 class Roundings(NamedTuple):
     """The most roundings that a stored probability and an expected reward went through, input included."""
@@ -259,6 +262,15 @@ class Chain:
         if self.weights is None:
             return self.storage.matrix()[:, 0]
         return self.storage.mixture(self.weights)
+
+
+def scratch_entries(storage: Storage, shape: tuple[int, ...], by_policy: bool = True) -> int:
+    """For `in_blocks`: what each element adds to the work of a batch that shares these transitions `[S, A]`."""
+    num_states, num_actions = shape
+    if storage.form == "dense":
+        # Backups become one matrix product, but each policy has a matrix of its own.
+        return num_states * (num_actions + by_policy * num_states)
+    return _BATCHED_GATHER * num_states * num_actions * storage.num_outcomes
 
 
 def require_model(mdp: Any) -> None:

@@ -10,11 +10,25 @@ from jax import Array
 
 from jaxmdp.arrays import is_traced
 from jaxmdp.inputs import as_array, as_floats, as_indices, as_number, require_choice, require_shape
+from jaxmdp.memory import require_memory
 from jaxmdp.models.checks import Fault, Names, checked, is_index
 from jaxmdp.models.rows import normalise, safe_indices
 
+DEFAULT_LAYOUT = "state,action,next"
 # Each layout's axes, in the order that brings them to state, action, next.
-_LAYOUTS = {"state,action,next": (0, 1, 2), "action,state,next": (1, 0, 2), "state,next,action": (0, 2, 1)}
+_LAYOUTS = {DEFAULT_LAYOUT: (0, 1, 2), "action,state,next": (1, 0, 2), "state,next,action": (0, 2, 1)}
+
+
+def as_table(table: Any, name: str, bytes_each: int) -> Any:
+    """A table of outcomes, unconverted. `bytes_each` is what the model will store for each."""
+    array = as_array(table, name)
+    # The device holds the table as it was passed, and the model's copy.
+    require_memory(
+        2 * bytes_each * array.size,
+        f"A model with {name} of shape {array.shape}",
+        "from_events stores no table.",
+    )
+    return array
 
 
 def arrange(table: Any, name: str, layout: str) -> Any:
@@ -23,7 +37,7 @@ def arrange(table: Any, name: str, layout: str) -> Any:
     require_choice(layout, "layout", _LAYOUTS)
     if table.ndim != 3 or 0 in table.shape:
         raise ValueError(f"{name} must have three non-empty axes, [{layout}], not shape {table.shape}.")
-    return table if layout == "state,action,next" else table.transpose(_LAYOUTS[layout])
+    return table if layout == DEFAULT_LAYOUT else table.transpose(_LAYOUTS[layout])
 
 
 def as_rewards(rewards: Any, like: Any, like_name: str, layout: str) -> Any:
@@ -45,7 +59,13 @@ def as_discount(discount: Any, dtype: np.dtype) -> tuple[Array, Array]:
         return exact.astype(dtype), jnp.zeros((), dtype)
     rounded = np.asarray(exact, dtype)
     with jax.core.eval_context():
-        return jax.device_put((rounded, np.asarray(exact - float(rounded), dtype)))
+        return _on_device(np.array([rounded, exact - float(rounded)], dtype))
+
+
+@jax.jit
+def _on_device(pair: Array) -> tuple[Array, Array]:
+    """One compiled call takes a fraction of the time of two transfers."""
+    return pair[0], pair[1]
 
 
 def is_one(discount: Array, remainder: Array) -> bool:

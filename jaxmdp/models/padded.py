@@ -6,14 +6,15 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import choose_rows, take
+from jaxmdp.arrays import choose_rows, float_type, take
 from jaxmdp.inputs import as_floats, as_indices, require_shape
 from jaxmdp.models.assembly import Masks, assemble, build_model
 from jaxmdp.models.categorical import categorical
 from jaxmdp.models.checks import Fault, checked
 from jaxmdp.models.dense import DenseStorage
 from jaxmdp.models.mdp import MDP
-from jaxmdp.models.options import arrange, as_rewards
+from jaxmdp.models.options import arrange, as_rewards, as_table
+from jaxmdp.models.rebuilding import rebuild_tables
 from jaxmdp.models.rows import average_rewards, by_outcome, finite_part, safe_indices, summarise
 from jaxmdp.models.storage import RowFunction, Storage, TableSampler
 from jaxmdp.pytrees import pytree
@@ -121,9 +122,8 @@ class SparseStorage(Storage):
         return jnp.moveaxis(self.successors, 0, 2), jnp.moveaxis(self.probabilities, 0, 2), self.rewards
 
     def rebuild(self, **arguments: Any) -> MDP:
-        return padded(
-            **dict[str, Any](zip(("successors", "probabilities", "rewards"), self.tables())) | arguments
-        )
+        tables = {"successors": lambda: self.tables()[0], "probabilities": lambda: self.tables()[1]}
+        return rebuild_tables(self, padded, tables, arguments)
 
 
 def padded(
@@ -135,7 +135,7 @@ def padded(
     **options: Any,
 ) -> MDP:
     """`sparse` for tables whose rows have one length."""
-    given = as_indices(successors, "successors")
+    given = as_indices(as_table(successors, "successors", 4 + float_type().itemsize), "successors")
     table = arrange(given, "successors", layout)
     probabilities = as_floats(probabilities, "probabilities")
     require_shape(probabilities, "probabilities", {"that of successors": given.shape})

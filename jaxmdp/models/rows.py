@@ -47,6 +47,11 @@ class RowSummary(NamedTuple):
     cancellation: Array  # how far the expected absolute reward exceeds the absolute expected reward
     strays: Strays | None
 
+    @classmethod
+    def of_totals(cls, totals: Array, rewards: Array) -> "RowSummary":
+        """Of rows that are known only by their sums, and their rewards `[S, A]`."""
+        return cls(normalise(totals[..., None])[1], rewards, jnp.zeros_like(rewards), None)
+
 
 def _is_negative(probability: Array) -> Array:
     # 1 - a - b often lands just below zero.
@@ -76,10 +81,11 @@ def by_outcome(rewards: Array, like: Array) -> Array:
 
 
 def summarise(successors: Array, given: Array, rewards: Array, num_states: int) -> tuple[Array, RowSummary]:
-    """Normalised probabilities, and the summary of rows that list their successors."""
+    """Normalised probabilities, and the summary of rows that list their successors. A row that strays is emptied."""
     probabilities, mass = normalise(given)
     strays = find_strays(successors, probabilities, num_states)
-    return probabilities, RowSummary(mass, *average_rewards(probabilities, rewards), strays)
+    summary = RowSummary(mass, *average_rewards(probabilities, rewards), strays)
+    return stand_in(probabilities, strays.outcome[..., None] < 0, 0), summary
 
 
 def average_rewards(probabilities: Array, rewards: Array) -> tuple[Array, Array]:

@@ -14,7 +14,7 @@ from jaxmdp.models.categorical import refuse_derivative
 from jaxmdp.models.checks import Fault, checked, is_index
 from jaxmdp.models.events import as_transition
 from jaxmdp.models.mdp import MDP
-from jaxmdp.models.rows import RowSummary, normalise, safe_indices
+from jaxmdp.models.rows import RowSummary, safe_indices
 from jaxmdp.models.storage import Storage
 from jaxmdp.pytrees import pytree, static
 
@@ -94,7 +94,5 @@ def _build(storage: SimulatorStorage, *options: Any, **named: Any) -> MDP:
 @checked
 def _read_rows(storage: SimulatorStorage, masks: Masks) -> tuple[dict[str, Any], list[Fault]]:
     zeros = jnp.zeros((storage.num_states, storage.num_actions))
-    fields, faults = assemble(
-        storage, RowSummary(normalise(zeros[..., None] + 1)[1], zeros, zeros, None), masks
-    )
+    fields, faults = assemble(storage, RowSummary.of_totals(zeros + 1, zeros), masks)
     return fields | {"rewards": zeros + jnp.nan}, faults

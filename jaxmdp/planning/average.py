@@ -12,9 +12,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import compiled, magnitude, unit_roundoff, when
+from jaxmdp.arrays import compiled, magnitude, unit_roundoff
+from jaxmdp.batching import in_blocks, when
 from jaxmdp.models.graph import can_reach
-from jaxmdp.models.mdp import MDP, require_model
+from jaxmdp.models.mdp import MDP, require_model, scratch_entries
 from jaxmdp.planning.bellman import backup, reward_table
 from jaxmdp.planning.choice import Choice
 from jaxmdp.planning.derivatives import Answer, implicit_derivative
@@ -53,8 +54,12 @@ def solve_average(
 @functools.partial(compiled, static_argnames="strict")
 def _solve(mdp: MDP, choice: Choice, controls: Controls, *, strict: bool) -> Solution:
     refusal, mdp, choice = screen(mdp.with_complement(0), choice, controls, True)
-    search = implicit_derivative(functools.partial(_search, strict=strict), None, periodic=True)
-    answer, report = search(mdp, choice, lax.stop_gradient((controls, refusal)))
+    search = in_blocks(
+        functools.partial(_search, strict=strict), scratch_entries(mdp.storage, mdp.allowed.shape)
+    )
+    answer, report = implicit_derivative(search, None, periodic=True)(
+        mdp, choice, lax.stop_gradient((controls, refusal))
+    )
     solution = as_solution(mdp, choice, answer, report, -answer.values[0])
     return dataclasses.replace(solution, gain=nan_unless(answer.usable, answer.offset))
 

@@ -3,7 +3,8 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmdp.arrays import magnitude, unit_roundoff, when
+from jaxmdp.arrays import magnitude, unit_roundoff
+from jaxmdp.batching import when
 from jaxmdp.models.mdp import MDP
 from jaxmdp.planning.choice import Choice
 from jaxmdp.planning.iteration import Method, iterate

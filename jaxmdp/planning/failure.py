@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxmdp.arrays import is_traced
+from jaxmdp.arrays import is_abstract, is_traced
 from jaxmdp.models.checks import label
 from jaxmdp.models.graph import can_reach, with_ends
 from jaxmdp.models.mdp import MDP
@@ -90,9 +90,7 @@ def _(primals: tuple[Array, Array], tangents: tuple[Any, Array]) -> tuple[Array,
 
 def watch_derivatives(tree: T) -> T:
     """Raises where a derivative that is computed at once, as in plain `grad`, passes here with NaN in it."""
-
-    traced = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.core.Tracer)]
-    if not traced or is_traced(lax.stop_gradient(traced)):
+    if not is_traced(tree) or is_abstract(tree):
         return tree
     return jax.tree.map(lambda x: _watch.bind(x) if is_traced(x) else x, tree)
 

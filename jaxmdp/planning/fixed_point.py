@@ -6,15 +6,16 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from jaxmdp.arrays import compiled, is_traced, stand_in, when
+from jaxmdp.arrays import compiled, is_abstract, is_traced, stand_in
+from jaxmdp.batching import in_blocks, when
 from jaxmdp.inputs import as_count, as_number
 from jaxmdp.memory import require_memory
 from jaxmdp.models.graph import undiscounted, with_loops_ended
-from jaxmdp.models.mdp import MDP
+from jaxmdp.models.mdp import MDP, scratch_entries
 from jaxmdp.planning.bellman import as_values, mask_forbidden
 from jaxmdp.planning.choice import Choice
 from jaxmdp.planning.derivatives import Answer, implicit_derivative
@@ -34,21 +35,19 @@ class Controls(NamedTuple):
     start: Array | None = None
     tol: Any = None
     max_iterations: Any = None
-    valid: Any = np.True_
+    valid: Any = ()  # a pytree of flags, one for each check of traced input
 
     @classmethod
-    def of(
-        cls, mdp: MDP, initial_values: Any, tol: Any, max_iterations: Any, valid: Any = np.True_
-    ) -> "Controls":
+    def of(cls, mdp: MDP, initial_values: Any, tol: Any, max_iterations: Any, valid: Any = ()) -> "Controls":
         start: Array | None = None
-        start_valid: Any = np.True_
         if initial_values is not None:
             start, start_valid = as_values(mdp, initial_values, "initial_values")
+            valid = valid, start_valid
         if tol is not None:
             tol = as_number(tol, "tol", lambda x: x > 0, "positive")
         if max_iterations is not None and not is_traced(max_iterations):
             max_iterations = as_count(max_iterations, "max_iterations")
-        return cls(start, tol, max_iterations, (valid, start_valid))
+        return cls(start, tol, max_iterations, valid)
 
     def limits(self, mdp: MDP, refusal: Array, default: Any) -> tuple[Array | None, Array]:
         """The tolerance, and the most iterations: none for a solve that is refused."""
@@ -74,7 +73,7 @@ def find_fixed_point(
     policy: Array | None = None,
     temperature: Any = None,
     initial_values: Any = None,
-    valid: Any = np.True_,
+    valid: Any = (),
     tol: Any,
     max_iterations: Any,
     strict: bool,
@@ -88,7 +87,7 @@ def find_fixed_point(
         history = as_count(history, "history")
         needed = 2 * history * mdp.num_states * mdp.dtype.itemsize
         require_memory(needed, f"A history of {history:,} iterates", "Keep fewer.")
-    solver = functools.partial(_solve, method=method, history=history, total=undiscounted(mdp))
+    solver = fixed_point_solver(mdp, method, history)
     if progress and not is_traced((mdp, choice, controls)):
         if history:
             raise ValueError("Pass history or progress, not both.")
@@ -96,11 +95,15 @@ def find_fixed_point(
     return run_solver(solver, mdp, choice, controls, strict)
 
 
+def fixed_point_solver(mdp: MDP, method: Method, history: int = 0) -> Callable[..., Solution]:
+    return functools.partial(_solve, method=method, history=history, total=undiscounted(mdp))
+
+
 def run_solver(
     solver: Callable[..., Solution], mdp: MDP, choice: Choice, controls: Controls, strict: bool
 ) -> Solution:
     """Raises wherever a failure, of the solve or of a derivative, is concrete."""
-    if strict and not (is_traced(controls) and is_traced(lax.stop_gradient(controls))):
+    if strict and not is_abstract(controls):
         mdp, choice = watch_derivatives((mdp, choice))
     solution = solver(mdp, choice, controls, strict=bool(strict))
     if is_traced(solution.status) or not strict:
@@ -114,7 +117,7 @@ def screen(
     mdp: MDP, choice: Choice, controls: Controls, may_be_undiscounted: bool
 ) -> tuple[Array, MDP, Choice]:
     """The status that traced input earns before any work, and stand-ins that keep the arithmetic finite."""
-    valid = jnp.array(controls.valid).all()
+    valid = jnp.array(jax.tree.leaves(controls.valid), bool).all()
     if controls.tol is not None:
         valid &= controls.tol > 0
     if controls.max_iterations is not None:
@@ -166,7 +169,10 @@ def _solve(
     strict: bool,
 ) -> Solution:
     refusal, mdp, choice = screen_criterion(mdp, choice, controls, total)
-    search = functools.partial(_search, method=method, history=history, total=total, strict=strict)
+    search: Callable[..., Any] = functools.partial(
+        _search, method=method, history=history, total=total, strict=strict
+    )
+    search = in_blocks(search, scratch_entries(mdp.storage, mdp.allowed.shape, not method.sweeps_only))
     answer, report = implicit_derivative(search, method.evaluation)(
         mdp, choice, lax.stop_gradient((controls, refusal))
     )

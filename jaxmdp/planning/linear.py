@@ -9,8 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import contract, take, when
+from jaxmdp.arrays import contract, take
+from jaxmdp.batching import in_blocks, when
 from jaxmdp.memory import require_memory
+from jaxmdp.models.mdp import scratch_entries
 from jaxmdp.planning.system import System
 
 EVALUATIONS = ("direct", "iterative", "krylov")
@@ -55,7 +57,8 @@ def solve_system(system: System, b: Array, goal: Goal, evaluation: str | None) -
     elif len(b) <= _SOMETIMES_DIRECT:
         exact, allowance = _factorise, 8 + len(b) ** 2 // (100 * system.chain.width)
     else:
-        return _accelerate(system, start, goal)
+        scratch = scratch_entries(system.chain.storage, (len(b), system.chain.num_actions), by_policy=False)
+        return in_blocks(_accelerate, scratch)(system, start, goal)
     tried = _accelerate(system, start, goal._replace(max_sweeps=jnp.minimum(goal.max_sweeps, allowance)))
     slow = (tried.sweeps >= allowance) & (system.size(tried.residual) > system.size(b) / 1000)
     return when(slow & ~_met(system, tried, goal), functools.partial(exact, system), tried)
@@ -89,17 +92,26 @@ def _factorise(system: System, attempt: Attempt) -> Attempt:
 
 def _eliminate(matrix: Array, b: Array) -> Array:
     """Gauss-Jordan elimination with pivoting, which on tiny systems compiles faster than LAPACK loads."""
-    index = jnp.arange(len(b), dtype=jnp.int32)[:, None]
-    line = functools.partial(lax.dynamic_index_in_dim, allow_negative_indices=False)
+    index = jnp.arange(len(b), dtype=jnp.int32)
+    line = functools.partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
 
-    def clear_column(k: Array, rows: Array) -> Array:
-        best = lax.argmax(jnp.where(index >= k, jnp.abs(line(rows, k, 1)), -1)[:, 0], 0, jnp.int32)
-        pivot = line(rows, best, 0)
-        pivot /= line(pivot, k, 1)
-        rows = jnp.where(index == best, line(rows, k, 0), rows)
-        return jnp.where(index == k, pivot, rows - line(rows, k, 1) * pivot)
+    # Rows stay in place, and each remembers the column that it cleared. A turn begins by subtracting the last
+    # turn's pivot row, because XLA copies a table that is read before it is updated.
+    def choose_pivot(k: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        columns, row, factors, cleared, pivots = carry
+        columns -= row[:, None] * factors
+        column = line(columns, k, 0)
+        best = lax.argmax(jnp.where(cleared < 0, jnp.abs(column), -1), 0, jnp.int32)
+        row, chosen = line(columns, best, 1), index == best
+        factors = jnp.where(chosen, 0, column / line(row, k, 0))
+        return columns, row, factors, jnp.where(chosen, k, cleared), jnp.where(chosen, column, pivots)
 
-    return lax.fori_loop(0, len(b), clear_column, jnp.concatenate([matrix, b[:, None]], 1))[:, -1]
+    columns, zeros = jnp.concatenate([matrix.T, b[None]]), jnp.zeros_like(b)
+    start = columns, jnp.zeros_like(columns[:, 0]), zeros, jnp.full_like(index, -1), zeros
+    columns, row, factors, cleared, pivots = lax.fori_loop(
+        jnp.int32(0), jnp.int32(len(b)), choose_pivot, start
+    )
+    return jnp.where(cleared == index[:, None], (columns[-1] - row[-1] * factors) / pivots, 0).sum(1)
 
 
 def _double(system: System, attempt: Attempt) -> Attempt:

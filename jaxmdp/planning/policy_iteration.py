@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxmdp.models.mdp import MDP, require_model
@@ -52,7 +51,7 @@ def policy_iteration(
     """
     require_model(mdp)
     method, start = PolicyStep(evaluation), None
-    valid: Any = np.True_
+    valid: Any = ()
     if initial_policy is not None:
         policy, valid = as_policy(mdp, initial_policy, "initial_policy")
         frozen, policy = lax.stop_gradient((mdp, policy))

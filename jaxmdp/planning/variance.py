@@ -1,7 +1,6 @@
 """The variance of a policy's return."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,7 +10,8 @@ from jaxmdp.arrays import accurate_sum, compiled, is_traced, stand_in, take
 from jaxmdp.models.graph import with_ends
 from jaxmdp.models.mdp import MDP, require_model
 from jaxmdp.models.policies import as_policy
-from jaxmdp.planning.fixed_point import find_fixed_point
+from jaxmdp.planning.choice import Choice
+from jaxmdp.planning.fixed_point import Controls, fixed_point_solver, run_solver
 from jaxmdp.planning.policy_step import PolicyStep
 from jaxmdp.planning.solution import Solution
 
@@ -34,26 +34,20 @@ def return_variance(mdp: MDP, policy: Any, *, evaluation: str | None = None) -> 
     # Marked as repriced from the start, both solves share one compiled solver.
     mdp = dataclasses.replace(with_ends(mdp), repriced=True)
     policy, valid = as_policy(mdp, policy)
-    run = functools.partial(
-        find_fixed_point,
-        method=PolicyStep(evaluation),
-        policy=policy,
-        valid=valid,
-        tol=None,
-        max_iterations=None,
-        strict=True,
-    )
-    mean = run(mdp)
-    if is_traced(mdp.discount):
-        squared = mdp.with_complement(mdp.complement * (2 - mdp.complement))
-    else:
-        squared = mdp.replace(discount=mdp.exact_discount**2)
-    return run(dataclasses.replace(squared, rewards=_surprises(mdp, mean), rows_valid=mean.converged)).values
+    solve = fixed_point_solver(mdp, PolicyStep(evaluation))
+
+    def solve_both(mdp: MDP, choice: Choice, controls: Controls, strict: bool) -> Solution:
+        mean = solve(mdp, choice, controls, strict=strict)
+        squared = dataclasses.replace(mdp, **_second_moments(mdp, mean))
+        variance = solve(squared, choice, controls, strict=strict)
+        return variance if is_traced(mean.converged) or mean.converged else mean
+
+    return run_solver(solve_both, mdp, Choice(policy), Controls(valid=valid), True).values
 
 
 @compiled
-def _surprises(mdp: MDP, mean: Solution) -> Array:
-    """The expected square of each step's temporal difference."""
+def _second_moments(mdp: MDP, mean: Solution) -> dict[str, Any]:
+    """The fields of the model that pays the expected square of each step's temporal difference."""
     values = stand_in(mean.values, mean.converged, 0)
 
     def spread(successors: Array, chances: Array, rewards: Array) -> Array:
@@ -61,4 +55,10 @@ def _surprises(mdp: MDP, mean: Solution) -> Array:
         return accurate_sum(chances * (returns - accurate_sum(chances * returns)[..., None]) ** 2)
 
     advantages = stand_in(mean.q_values - values[:, None], mdp.live & mean.converged, 0)
-    return jnp.where(mdp.live, mdp.storage.map_rows(spread) + advantages**2, 0)
+    squared = mdp.with_complement(mdp.complement * (2 - mdp.complement))
+    return {
+        "rewards": jnp.where(mdp.live, mdp.storage.map_rows(spread) + advantages**2, 0),
+        "discount": squared.discount,
+        "discount_remainder": squared.discount_remainder,
+        "rows_valid": mean.converged,
+    }

@@ -1,7 +1,6 @@
 """Random sparse models."""
 
 import functools
-import math
 from typing import Any
 
 import jax
@@ -9,7 +8,6 @@ import jax.numpy as jnp
 from jax import Array
 
 import jaxmdp
-from jaxmdp.memory import require_memory
 
 
 def garnet(
@@ -38,13 +36,13 @@ def garnet(
             f"{num_actions} actions, {num_successors} successors and {num_states} states."
         )
     shape = int(num_states), int(num_actions), int(num_successors)
-    require_memory(8 * 4 * math.prod(shape), f"A garnet of shape {shape}", "Use a smaller one.")
-    successors, probabilities, rewards = _draw(key, shape)
-    return jaxmdp.sparse(successors, probabilities, reward_scale * rewards, discount)
+    mdp = _draw(key, shape)
+    return mdp.replace(rewards=reward_scale * mdp.rewards, discount=discount)
 
 
+# With the model built inside, a size that cannot fit is refused before anything is drawn.
 @functools.partial(jax.jit, static_argnums=1)
-def _draw(key: Array, shape: tuple[int, int, int]) -> tuple[Array, Array, Array]:
+def _draw(key: Array, shape: tuple[int, int, int]) -> "jaxmdp.MDP":
     num_states, _, count = shape
     successor_key, probability_key, reward_key = jax.random.split(key, 3)
 
@@ -57,4 +55,5 @@ def _draw(key: Array, shape: tuple[int, int, int]) -> tuple[Array, Array, Array]
     successors = jax.lax.fori_loop(0, count, add_successor, jnp.full((count, *shape[:2]), -1, jnp.int32))
     weights = -jnp.log(jax.random.uniform(probability_key, shape, minval=1e-30))
     probabilities = weights / weights.sum(-1, keepdims=True)
-    return jnp.moveaxis(successors, 0, 2), probabilities, jax.random.uniform(reward_key, shape[:2])
+    rewards = jax.random.uniform(reward_key, shape[:2])
+    return jaxmdp.sparse(jnp.moveaxis(successors, 0, 2), probabilities, rewards, 0.0)

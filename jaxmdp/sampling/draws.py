@@ -9,6 +9,8 @@ from jax import Array
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _KEY_PARITY = np.uint32(0x1BD11BDA)
+# Compiled, it takes a fifth of the time.
+_key_data = jax.jit(jax.random.key_data)
 
 
 def as_key_data(keys: Any, argument: str) -> Array:
@@ -17,7 +19,7 @@ def as_key_data(keys: Any, argument: str) -> Array:
         keys = jnp.stack(keys)
     dtype = getattr(keys, "dtype", None)
     if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key):
-        return jax.random.key_data(keys)
+        return _key_data(keys)
     if dtype == np.uint32 and keys.shape[-1:] == (2,):
         return keys
     raise ValueError(

@@ -167,6 +167,29 @@ def test_replace(form):
     assert_allclose(jaxmdp.bellman(changed, np.ones(29)), reference.bellman(table, np.ones(29)), atol=1e-6)
 
 
+def test_new_rewards_share_the_transitions():
+    mdp = jaxmdp.dense(P, R, 0.9)
+    changed = mdp.replace(rewards=[[1, -np.inf], [2, 3]])
+    assert changed.storage.blocks is mdp.storage.blocks
+    assert changed.rewards.tolist() == [[1, 0], [2, 3]]
+    assert changed.allowed.tolist() == [[True, False], [True, True]]
+
+
+def test_a_layout_describes_only_the_tables_that_are_replaced():
+    chances, rewards = np.random.default_rng(0).dirichlet(np.ones(3), (2, 3, 3))
+    changed = jaxmdp.dense(chances, np.zeros((3, 3)), 0.9).replace(
+        rewards=rewards.swapaxes(0, 1), layout="action,state,next"
+    )
+    assert_allclose(changed.rewards, (chances * rewards).sum(2), rtol=1e-6)
+
+
+@pytest.mark.parametrize("rewards", [np.zeros((1, 2)), np.zeros((1, 2, 1))])
+def test_a_row_that_was_ignored_is_checked_once_it_counts(rewards):
+    mdp = jaxmdp.sparse([[[0], [-1]]], [[[1], [1]]], rewards, 0.9, allowed=[[True, False]])
+    with pytest.raises(ValueError, match="state 0, action 1"):
+        mdp.replace(allowed=None)
+
+
 def test_repr():
     mdp = jaxmdp.dense(P, R, 0.9999, allowed=[[1, 0], [1, 1]], terminal=[1])
     assert repr(mdp) == "MDP(dense, 2 states, 2 actions, discount 0.9999, 1 terminal, 1 forbidden, float32)"

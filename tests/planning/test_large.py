@@ -40,6 +40,23 @@ def test_shared_probabilities_are_streamed_and_unlikely_events_skipped(keeps_pol
     assert_allclose(gradient, slopes[3, 0], rtol=1e-4)
 
 
+def test_the_bound_covers_the_events_that_a_tolerance_skips(float64, monkeypatch):
+    """State 0 earns nothing, and only a rare event leads to state 1, which earns for ever."""
+    monkeypatch.setattr(event_storage, "_MAX_TABLE", 0)
+    monkeypatch.setattr(dynamics, "_CPU_MIN_OUTCOMES", 1)
+    for rare in (1e-6, 5e-5, 1e-2):
+        mdp = jaxmdp.from_events(
+            lambda _, state, action, event: (state | (event == 6), 1.0 * state),
+            [(1 - rare) / 6] * 6 + [rare],
+            num_states=2,
+            num_actions=1,
+            discount=0.5,
+        )
+        solution = jaxmdp.solve(mdp, tol=0.01)
+        assert_within_bound(solution, [2 * rare / (1 + rare), 2])
+        assert solution.error_bound <= 0.01
+
+
 def test_the_settings_that_a_gpu_uses(monkeypatch):
     def results(max_demand):
         mdp = jaxmdp.problems.perishable_inventory(max_order=5, max_demand=max_demand)

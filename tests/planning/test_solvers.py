@@ -151,3 +151,9 @@ def test_a_policy_by_name():
     robot = jaxmdp.problems.transport_robot()
     named = jaxmdp.evaluate(robot, ["Load", "Left", "Left", "Right", "Right", "Unload"])
     assert_array_equal(named.policy, [2, 0, 0, 1, 1, 3])
+
+
+def test_the_first_of_many_tied_actions_is_taken():
+    rewards = np.zeros((2, 50))
+    rewards[0, [7, 30]] = rewards[1, 49] = 1
+    assert jaxmdp.solve(jaxmdp.dense(np.full((2, 50, 2), 0.5), rewards, 0.5)).policy.tolist() == [7, 49]

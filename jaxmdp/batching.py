@@ -1,0 +1,72 @@
+"""Branches, loops and whole solves that stay cheap under `vmap`."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmdp.arrays import on_cpu, take
+
+T = TypeVar("T")
+
+# The entries that a block of a batch may work on. An element with more than the second is faster alone.
+_CACHE_ENTRIES, _LARGE_ELEMENT = 2**22, 2**15
+
+
+def when(condition: Array, update: Callable[[T], T], value: T) -> T:
+    """`update(value)` if the condition holds. Unlike `cond`, free under `vmap` if it holds nowhere."""
+
+    def apply(value: T) -> T:
+        return jax.tree.map(lambda new, old: jnp.where(condition, new, old), update(value), value)
+
+    return lax.cond(batch_max(condition), apply, lambda value: value, value)
+
+
+@jax.custom_batching.custom_vmap
+def batch_max(x: Array) -> Array:
+    """Under `vmap`, the largest `x` of the batch. A branch or a loop that it steers then stays unbatched."""
+    return x
+
+
+batch_max.def_vmap(lambda _, __, x: (batch_max(x.max(0, initial=0)), False))
+
+
+def in_blocks(function: Callable[..., T], scratch: int) -> Callable[..., T]:
+    """Under `vmap`, a CPU runs this function on as many elements at a time as fit in its cache.
+
+    A loop then reads memory once, and waits only for the slowest of its block. `scratch` counts the entries that
+    one call works on besides its batched arguments. The function must not be differentiated.
+    """
+    if not on_cpu():
+        return function
+    blocked = jax.custom_batching.custom_vmap(function)
+
+    @blocked.def_vmap
+    def _(count: int, batched: Any, *arguments: Any) -> tuple[T, Any]:
+        flags = tuple(batched)
+        own = sum(x.size for x, flag in zip(*map(jax.tree.leaves, (arguments, flags))) if flag)
+        entries = max(own // max(count, 1), scratch, 1)
+        together = jax.vmap(function, jax.tree.map(lambda flag: 0 if flag else None, flags))
+        num_blocks = -(-count * entries // _CACHE_ENTRIES)
+
+        def part(cut: Callable[[Array], Array]) -> Any:
+            return jax.tree.map(lambda x, flag: cut(x) if flag else x, arguments, flags)
+
+        # Each branch stays ready for a `vmap` further out.
+        if count and entries > _LARGE_ELEMENT:
+            results = lax.map(lambda i: blocked(*part(lambda x: take(x, i))), jnp.arange(count))
+        elif num_blocks > 1:
+            size = -(-count // num_blocks)
+            run, starts = in_blocks(together, size * entries), jnp.arange(0, count, size)
+            results = lax.map(lambda i: run(*part(lambda x: lax.dynamic_slice_in_dim(x, i, size))), starts)
+            # A slice that would pass the end starts earlier, so the last block overlaps the one before it.
+            results = jax.tree.map(
+                lambda x: jnp.concatenate([lax.collapse(x[:-1], 0, 2), x[-1, -count % size :]]), results
+            )
+        else:
+            results = in_blocks(together, count * entries)(*arguments)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return blocked
