@@ -44,6 +44,7 @@ def form(request, monkeypatch):
     """A "streamed" model takes the path of an event model that is too large to tabulate."""
     if request.param == "streamed":
         monkeypatch.setattr(event_storage, "_MAX_TABLE", 0)
+        monkeypatch.setattr(event_storage, "_MAX_KEPT", 200)
         monkeypatch.setattr(dynamics, "_CPU_CHUNK", 100)
     return request.param
 

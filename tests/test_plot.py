@@ -4,9 +4,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxmdp
-from jaxmdp import plot
 from tests.support import KEY
 
+plot = jaxmdp.plot
 ROBOT, GRID = jaxmdp.problems.transport_robot(), jaxmdp.problems.gridworld(["S.", "#G"])
 
 

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import lookup
+from jaxmdp.arrays import lookup, on_cpu
 from jaxmdp.pytrees import pytree
 
 # Building an alias table compares every two outcomes of a row; past this, a search wins the time back.
 _MAX_ALIAS_WORK = 2**24
 _MAX_ALIAS_WIDTH = 256
+_MAX_SCANNED_WIDTH = 64
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -74,7 +75,12 @@ def categorical(probabilities: Array) -> Categorical:
 def cumulative_table(probabilities: Array) -> CumulativeTable:
     # The margin keeps the rounded weights' sum below 2**32.
     weights = _weights(probabilities, 2.0**32 - 2.0**20 - probabilities.shape[-1])
-    return CumulativeTable(jnp.cumsum(weights, -1, dtype=jnp.uint32))
+    if weights.ndim == 1 or weights.shape[-1] > _MAX_SCANNED_WIDTH or not on_cpu():
+        return CumulativeTable(jnp.cumsum(weights, -1, dtype=jnp.uint32))
+    # On many short rows, a CPU adds whole columns several times as fast.
+    columns = jnp.moveaxis(weights, -1, 0)
+    totals = lax.scan(lambda total, column: (total + column,) * 2, jnp.zeros_like(columns[0]), columns)[1]
+    return CumulativeTable(jnp.moveaxis(totals, 0, -1))
 
 
 def _weights(probabilities: Array, total: float) -> Array:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from types import MappingProxyType
 from typing import Any
@@ -21,7 +22,7 @@ from jaxmdp.pytrees import pytree
 
 # Up to this many outcomes, reading a table beats calling `step` again. So it does for rows this short.
 _MAX_TABLE, _SHORT_ROW = 2**22, 4
-# The most successors that are kept for one policy.
+# The most outcomes that a solve keeps, of the whole model or of one policy.
 _MAX_KEPT = 2**25
 
 
@@ -119,7 +120,8 @@ class EventStorage(Storage):
     def coarsened(self, mass: Array | float) -> Storage:
         dynamics, pairs = self.dynamics, self._pairs
         if not self.can_skip:
-            return self
+            # Probabilities of a pair's own are the dear part of a row, and no loop over events shares them.
+            return self.tabulate() if math.prod(pairs.shape) * self.num_outcomes <= _MAX_KEPT else self
         # A policy is swept many times, so the successors of its likeliest events are worth keeping.
         size = max(group_size(pairs), UNROLLED_EVENTS)
         room = 0 if self.actions is None else _MAX_KEPT // (size * dynamics.num_states)

@@ -82,9 +82,9 @@ def with_loops_ended(mdp: MDP) -> MDP:
         loops = frozen.storage.map_rows(only_successor) == jnp.arange(mdp.num_states)[:, None]
         return terminal | (loops | ~mdp.allowed).all(1)
 
-    return dataclasses.replace(
-        mdp, terminal=when(frozen.complement == 0, add_loops, mdp.terminal), episodic=True
-    )
+    idle = ~mdp.terminal & (frozen.rewards == 0).all(1)
+    terminal = when((frozen.complement == 0) & idle.any(), add_loops, mdp.terminal)
+    return dataclasses.replace(mdp, terminal=terminal, episodic=True)
 
 
 @compiled

@@ -114,8 +114,7 @@ class SparseStorage(Storage):
         return max(self.successors.shape[:2]) <= _TINY
 
     def sampler(self) -> TableSampler:
-        successors, probabilities, rewards = self.tables()
-        return TableSampler(categorical(probabilities), successors, finite_part(rewards))
+        return TableSampler(categorical(self.tables()[1]), self.successors, finite_part(self.rewards))
 
     def tables(self) -> tuple[Array, Array, Array]:
         """The successors, the probabilities and the rewards, as `sparse` takes them."""

@@ -117,10 +117,10 @@ class Storage(abc.ABC):
 @pytree
 class TableSampler:
     outcomes: Categorical
-    successors: Array | None  # None where the outcome is the successor
+    successors: Array | None  # [K, S, A], or None where the outcome is the successor
     rewards: Array  # [S, A] or [S, A, K]
 
     def draw(self, bits: Array, state: Array, action: Array) -> tuple[Array, Array]:
         place = (state, action, self.outcomes.draw(bits, state, action))
-        next_state = place[2] if self.successors is None else lookup(self.successors, *place)
+        next_state = place[2] if self.successors is None else lookup(self.successors, place[2], state, action)
         return next_state, lookup(self.rewards, *place[: self.rewards.ndim])

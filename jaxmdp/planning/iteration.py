@@ -38,6 +38,10 @@ class Method(Protocol):
         """Whether it is value iteration."""
 
     @property
+    def partial(self) -> bool:
+        """Whether a policy that may soon change is evaluated only roughly."""
+
+    @property
     def first_iteration(self) -> int:
         """What the backup of the starting values counts as."""
 

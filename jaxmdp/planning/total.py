@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import magnitude, pick, take
+from jaxmdp.arrays import magnitude, pick, take, unit_roundoff
 from jaxmdp.models.graph import can_reach, ending_policy
 from jaxmdp.models.mdp import MDP
 from jaxmdp.planning.bellman import backup, reward_table
@@ -25,6 +25,7 @@ from jaxmdp.planning.stopping import Point, measure
 from jaxmdp.planning.system import System
 
 _MAX_SWEEPS = 10**6
+_FIRST_REDUCTION = 1 / 20
 # The outcomes and the sweeps that the search for an upper bound may spend, however short the policy's episodes.
 _CERTIFICATE_WORK, _CERTIFICATE_SWEEPS = 10**9, 50_000
 
@@ -50,6 +51,7 @@ def search_total(
     limit: Array,
     history: int,
 ) -> Outcome:
+    mdp = mdp.coarsened(unit_roundoff(mdp.dtype))
     rewards, zeros = reward_table(mdp), jnp.zeros(mdp.num_states, mdp.dtype)
 
     def visit(values: Array) -> Point:
@@ -79,12 +81,16 @@ def search_total(
         old = measure(mdp, following, stand.point.values, stand.point.q)
         # Leaving out what rounding explains keeps noise from flipping tied actions for ever.
         residual = jnp.where(jnp.abs(old.residual) > old.rounding / 4, old.residual, 0)
-        system, sides = System.of(mdp, policy), jnp.stack([residual, (~mdp.terminal).astype(mdp.dtype)])
-        targets = jnp.stack([old.rounding / 8, jnp.asarray(1 / 32, mdp.dtype)])
+        system, target = System.of(mdp, policy).rough, old.rounding / 8
+        if method.partial and choice.is_greedy:
+            # The first policies will soon change. Later ones are evaluated in full, so this cannot cycle.
+            target = jnp.maximum(target, old.spread * _FIRST_REDUCTION ** (1.0 + stand.iterations / 2))
+        uncounted = ~mdp.terminal + system.apply(stand.lifetime) - stand.lifetime
         solved = jax.vmap(lambda b, x: solve_system(system, b, Goal(x, _MAX_SWEEPS), method.evaluation))(
-            sides, targets
+            jnp.stack([residual, uncounted]), jnp.stack([target, 1 / 32]).astype(mdp.dtype)
         )
-        correction, lifetime = jnp.where(mdp.terminal, 0, solved.solution + solved.residual)
+        correction, extension = jnp.where(mdp.terminal, 0, solved.solution + solved.residual)
+        lifetime = stand.lifetime + extension
 
         point = visit(old.values + correction)
         own = measure(mdp, following, point.values, point.q)

@@ -18,6 +18,7 @@ from jaxmdp.planning.stopping import Frame
 class _ValueIteration:
     evaluation = None
     sweeps_only = True
+    partial = False
     first_iteration = 1
 
     def step(

@@ -213,6 +213,8 @@ def test_runs_that_cannot_work():
         jaxmdp.q_learning(KEY, STORE, 10_000, step_size=lambda n: 50.0)
     with pytest.raises(MemoryError, match="record less"):
         jaxmdp.q_learning(keys(4096), STORE, 10**6, record=lambda q: q, record_every=1)
+    with pytest.raises(TypeError, match="no option 'exploration'"):
+        jaxmdp.td_evaluation(KEY, STORE, [0] * 16, 10, exploration=0.1)
     with pytest.raises(ValueError, match="another kind of run"):
         jaxmdp.double_q_learning(jaxmdp.q_learning(KEY, STORE, 10).state, STORE, 10)
     with pytest.raises(TypeError, match=r"jaxmdp\.evaluate"):

@@ -223,5 +223,9 @@ def test_requests_that_cannot_fit_are_refused():
     )
     with pytest.raises(MemoryError, match=r"1,000,000 states.*GB"):
         chain.to_dense()
+    with pytest.raises(MemoryError, match="from_events"):
+        jaxmdp.dense(np.broadcast_to(1e-6, (10**6, 1, 10**6)), np.zeros((10**6, 1)), 0.9)
+    with pytest.raises(MemoryError, match="from_events"):
+        jaxmdp.problems.garnet(jax.random.key(0), num_states=10**9, num_actions=100)
     with pytest.raises(MemoryError, match="iterative"):
         jaxmdp.evaluate(chain, np.zeros(10**6, int), evaluation="direct")

@@ -96,6 +96,13 @@ def test_finite_horizon_transformed(form):
     )
 
 
+def test_at_a_tie_each_stage_has_its_own_policys_derivative():
+    def value(rewards):
+        return jaxmdp.solve_finite_horizon(jaxmdp.dense(np.ones((1, 2, 1)), rewards, 1), 3).values[0, 0]
+
+    assert jax.grad(value)(np.ones((1, 2))).tolist() == [[3, 0]]
+
+
 def test_the_best_action_depends_on_the_time_left():
     case = load_case("finite_horizon")
     mdp = case_model(case)
@@ -185,6 +192,14 @@ def test_total_reward(solver, precision):
     assert_within_bound(solution, best_total(table))
     assert_within_bound(solution, reference.evaluate(table, solution.policy))
     assert solution.error_bound < tolerance(1e-2)
+
+
+def test_total_reward_where_the_first_policies_are_evaluated_roughly(precision):
+    problem = random_problem(shape=(301, 3, 4), discount=1.0, terminal=0.02)
+    problem = problem._replace(rewards=problem.rewards - 1)
+    solution = jaxmdp.solve(problem.build("sparse"))
+    assert_within_bound(solution, best_total(problem.table))
+    assert solution.error_bound < tolerance(1e-2, 1e-9)
 
 
 def test_total_reward_transformed(form):
