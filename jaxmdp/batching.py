@@ -12,7 +12,7 @@ from jaxmdp.arrays import on_cpu, take
 T = TypeVar("T")
 
 # The entries that a block of a batch may work on. An element with more than the second is faster alone.
-_CACHE_ENTRIES, _LARGE_ELEMENT = 2**22, 2**15
+_CACHE_ENTRIES, _LARGE_ELEMENT = 2**19, 2**15
 
 
 def when(condition: Array, update: Callable[[T], T], value: T) -> T:
@@ -33,13 +33,18 @@ def batch_max(x: Array) -> Array:
 batch_max.def_vmap(lambda _, __, x: (batch_max(x.max(0, initial=0)), False))
 
 
+def _has_one_cpu_device() -> bool:
+    """With several, the batch may be sharded over them, and a loop over it would gather it onto each."""
+    return on_cpu() and jax.device_count() == 1
+
+
 def in_blocks(function: Callable[..., T], scratch: int) -> Callable[..., T]:
     """Under `vmap`, a CPU runs this function on as many elements at a time as fit in its cache.
 
     A loop then reads memory once, and waits only for the slowest of its block. `scratch` counts the entries that
     one call works on besides its batched arguments. The function must not be differentiated.
     """
-    if not on_cpu():
+    if not _has_one_cpu_device():
         return function
     blocked = jax.custom_batching.custom_vmap(function)
 

@@ -4,6 +4,8 @@ import jax
 import pytest
 from hypothesis import settings
 
+from jaxmdp import batching
+from jaxmdp.arrays import on_cpu
 from jaxmdp.models import dynamics, event_storage
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -18,6 +20,13 @@ def quick_compiling(request):
         request.path.parent.name in ("learning", "sampling") or request.path.name == "test_bound.py"
     )
     jax.config.update("jax_disable_most_optimizations", not needs_optimiser)
+
+
+@pytest.fixture(autouse=True)
+def batches_in_blocks(request, monkeypatch):
+    """As users get them, although the tests have four CPU devices."""
+    if "sharded_batch" not in request.node.name:
+        monkeypatch.setattr(batching, "_has_one_cpu_device", on_cpu)
 
 
 @pytest.fixture(autouse=True, scope="module")

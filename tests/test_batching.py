@@ -40,3 +40,11 @@ def test_one_large_model_of_a_batch_fails_alone():
     values, slopes = jax.jit(jax.vmap(jax.value_and_grad(value)))(jnp.array([1, np.nan, 2]))
     exact = reference.solve(problem.table).sum()
     assert_allclose([values, slopes], [[exact, np.nan, 2 * exact], [exact, np.nan, exact]], rtol=1e-4)
+
+
+def test_a_sharded_batch_stays_on_its_devices():
+    mdp = random_problem(shape=(302, 3, 4)).build("sparse")
+    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "runs"), jax.P("runs"))
+    discounts = jax.device_put(np.linspace(0.5, 0.9, 2 * jax.device_count()), sharding)
+    values = jax.jit(jax.vmap(lambda g: jaxmdp.solve(mdp.replace(discount=g)).values))(discounts)
+    assert values.sharding.is_equivalent_to(sharding, 2)

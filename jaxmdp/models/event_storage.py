@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import lookup, partial_jvp, take
+from jaxmdp.arrays import lookup, partial_jvp, stand_in, take
 from jaxmdp.models.categorical import Categorical, categorical, cumulative_table
 from jaxmdp.models.dynamics import UNROLLED_EVENTS, Dynamics, Groups, Pairs, add_terms, group_size
 from jaxmdp.models.mdp import MDP
@@ -47,10 +47,15 @@ class EventStorage(Storage):
 
     @property
     def roundings(self) -> int:
-        # A solve skips events that weigh one rounding in all.
-        return self.num_outcomes + 2
+        # A solve skips shared events that weigh one rounding in all. Other rows are summed twice.
+        return self.num_outcomes * (1 if self.can_skip else 2) + 2
 
     def map_rows(self, function: RowFunction) -> Any:
+        return self._map_given_rows(
+            lambda successors, given, rewards: function(successors, normalise(given)[0], rewards)
+        )
+
+    def _map_given_rows(self, function: RowFunction) -> Any:
         # The user's functions may give NaN for a pair that does not count, which no mask afterwards would
         # keep out of a derivative. Such a pair borrows the numbers of one that counts.
         dynamics = self.dynamics
@@ -61,7 +66,7 @@ class EventStorage(Storage):
             live = lookup(self.live, state, action)
             pair = jnp.where(live, state, spare_state), jnp.where(live, action, spare_action)
             successors = safe_indices(dynamics.outcomes(state, action)[0], dynamics.num_states)
-            return function(successors, normalise(dynamics.chances(*pair))[0], dynamics.outcomes(*pair)[1])
+            return function(successors, dynamics.chances(*pair), dynamics.outcomes(*pair)[1])
 
         return dynamics.map_pairs(row, self._pairs)
 
@@ -83,7 +88,9 @@ class EventStorage(Storage):
 
     def expect(self, values: Array) -> Array:
         if not self.dynamics.shares_probabilities:
-            return self.map_rows(lambda successors, chances, _: (chances * take(values, successors)).sum())
+            return self._map_given_rows(
+                lambda successors, given, _: _weighted_mean(take(values, successors), given)
+            )
 
         def add(total: Array, successors_of: Callable[[Array], Array], *group: Array) -> Array:
             return add_terms(total, lambda chance, event: chance * take(values, successors_of(event)), *group)
@@ -175,6 +182,13 @@ class EventStorage(Storage):
         from jaxmdp.models.events import rebuild
 
         return rebuild(self.dynamics, arguments)
+
+
+def _weighted_mean(terms: Array, given: Array) -> Array:
+    """Twice as fast as normalising first. The stand-ins keep an invalid traced model finite."""
+    weights = stand_in(given, (given >= 0) & (given < 2), 0)
+    total = weights.sum()
+    return (weights * terms).sum() / stand_in(total, total > 0.5, 1)
 
 
 @pytree
