@@ -14,7 +14,7 @@ T = TypeVar("T")
 MAX_INT32 = 2**31 - 1
 _SUM_WIDTH = 8
 _FOLDABLE = 1024
-_SHORT_ROW, _LONG_ROW = 8, 32
+_SHORT_ROW, _LONG_ROW, _SEARCHED_BLOCK = 8, 32, 16
 
 
 def float_type() -> np.dtype:
@@ -97,11 +97,15 @@ def choose_rows(table: Array, actions: Array) -> Array:
 
 
 def magnitude(x: Array) -> Array:
-    return jnp.abs(x).max()
+    """The largest absolute entry. Like `maxima`, it keeps NaN."""
+    return jnp.maximum(*maxima(x.ravel(), -x.ravel()))
 
 
 def maxima(*vectors: Array) -> tuple[Array, ...]:
-    """Each vector's largest entry. One reduction for all compiles and launches one kernel."""
+    """The largest entry of each of several vectors, in one kernel.
+
+    A NaN reaches the result. On a CPU, JAX 0.10's `max` and `min` pass over NaN in a large array.
+    """
     lowest = (np.array(-np.inf, vectors[0].dtype),) * len(vectors)
     return lax.reduce(vectors, lowest, lambda xs, ys: tuple(map(lax.max, xs, ys)), (0,))
 
@@ -128,13 +132,14 @@ def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
 
 
 def row_argmax(x: Array) -> Array:
-    """The first of each row's largest entries. On long rows, two plain maxima beat one argmax."""
-    width = x.shape[-1]
-    if width <= _LONG_ROW or not on_cpu():
-        return lax.argmax(x, x.ndim - 1, jnp.int32)
-    x = lax.stop_gradient(x)
-    places = jnp.where(x == x.max(-1, keepdims=True), jnp.arange(width, dtype=jnp.int32), width - 1)
-    return lax.optimization_barrier(places).min(-1)
+    """The first of each row's largest entries. A CPU's argmax is slow, so in a long row it searches one block."""
+    if x.shape[1] <= _LONG_ROW or not on_cpu():
+        return lax.argmax(x, 1, jnp.int32)
+    padded = jnp.pad(x, [(0, 0), (0, -x.shape[1] % _SEARCHED_BLOCK)], constant_values=-jnp.inf)
+    blocks = padded.reshape(len(x), -1, _SEARCHED_BLOCK)
+    best = lax.argmax(blocks.max(2), 1, jnp.int32)
+    searched = take(blocks, (jnp.arange(len(x), dtype=jnp.int32), best))
+    return best * _SEARCHED_BLOCK + lax.argmax(searched, 1, jnp.int32)
 
 
 def split_last_axis(x: Array, pieces: int, multiple: int = 1) -> Array:

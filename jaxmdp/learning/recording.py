@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxmdp.arrays import magnitude
 from jaxmdp.inputs import as_count, as_floats, as_indices
 from jaxmdp.memory import require_memory
 from jaxmdp.models.mdp import MDP
@@ -31,13 +32,19 @@ def log_spaced(num_steps: int, count: int = 50) -> np.ndarray:
 def q_error(mdp: MDP) -> Callable[[Array], Array]:
     """A `record` function: the largest distance from Q*, over the allowed pairs."""
     exact = solve(mdp).q_values
-    return lambda q: jnp.abs(jnp.where(mdp.allowed, as_floats(q, "q_values") - exact, 0)).max()
+    return lambda q: magnitude(jnp.where(mdp.allowed, as_floats(q, "q_values") - exact, 0))
 
 
 def policy_loss(mdp: MDP) -> Callable[[Array], Array]:
     """A `record` function: the most value that the greedy policy loses, in any state."""
     exact = solve(mdp).values
-    return lambda q: jnp.maximum((exact - evaluate(mdp, jnp.argmax(jnp.asarray(q), 1)).values).max(), 0)
+
+    def loss(q: Any) -> Array:
+        q = jnp.asarray(q)
+        lost = jnp.maximum(exact - evaluate(mdp, q.argmax(1)).values, 0)
+        return jnp.where(jnp.isnan(q).any(), jnp.nan, magnitude(lost))
+
+    return loss
 
 
 def record_steps(num_steps: int, recording: bool, record_every: Any, record_at: Any) -> np.ndarray:

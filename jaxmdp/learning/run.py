@@ -234,7 +234,7 @@ def _finish(
         fields: dict[str, Any] = {"q_values": None, "values": estimate, "policy": None}
         if estimate.ndim == 2:
             policy = jnp.where(sound, jax.lax.argmax(estimate, 1, jnp.int32), -1)
-            fields = {"q_values": estimate, "values": estimate.max(1), "policy": policy}
+            fields = {"q_values": estimate, "values": spoil(estimate.max(1)), "policy": policy}
         # A run that diverged keeps the records from before it did.
         fields["records"], fields["reward_curve"] = jax.tree.map(lambda x: spoil(x, valid), run.records)
         fields["visits"] = agent.visits.reshape(-1, *estimate.shape).sum(0, jnp.int32)

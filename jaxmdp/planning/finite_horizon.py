@@ -65,7 +65,7 @@ def _induct(
     assert controls.start is not None
     values, q, log_policy, policy = lax.scan(stage, controls.start, length=horizon, reverse=True)[1]
     values = jnp.concatenate([values, controls.start[None]])
-    bound = lax.stop_gradient(_error_bound(mdp, choice, magnitude(values), horizon))
+    bound = _error_bound(*lax.stop_gradient((mdp, choice, values)), horizon)
     status = first_of((refusal != Status.CONVERGED, refusal), (~jnp.isfinite(bound), Status.NOT_FINITE))
     usable = status == Status.CONVERGED
     values, q, log_policy = nan_unless(usable, (values, q, log_policy))
@@ -84,8 +84,9 @@ def _induct(
     )
 
 
-def _error_bound(mdp: MDP, choice: Choice, size: Array, horizon: int) -> Array:
+def _error_bound(mdp: MDP, choice: Choice, values: Array, horizon: int) -> Array:
     """Each stage adds its rounding to the discounted error of the next."""
+    size = magnitude(values)
     q_size, choice_error = choice.rounding(mdp, mdp.rewards, size)
     each_stage = mdp.backup_error(size, q_size) + choice_error * q_size + mdp.reward_error
     return 1.01 * each_stage * jnp.minimum(horizon, 1 / mdp.complement)

@@ -221,3 +221,11 @@ def test_runs_that_cannot_work():
         jax.grad(
             lambda rate: jaxmdp.q_learning(KEY, jaxmdp.problems.retail_store(demand_rate=rate), 10).values[0]
         )(0.1)
+
+
+def test_a_large_failed_run_is_nan_in_every_result():
+    """On large arrays, JAX 0.10's `max` passes over NaN."""
+    mdp = jaxmdp.problems.garnet(KEY, num_states=20_000, num_actions=2, num_successors=2)
+    learned = jax.jit(lambda rate: jaxmdp.q_learning(KEY, mdp, 10, step_size=rate))(2.0)
+    assert np.isnan(learned.values).all()
+    assert np.isnan([jaxmdp.q_error(mdp)(learned.q_values), jaxmdp.policy_loss(mdp)(learned.q_values)]).all()

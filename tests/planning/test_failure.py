@@ -105,3 +105,14 @@ def test_a_failed_policy_is_not_wrapped_around_under_jit():
 def test_bad_options(options):
     with pytest.raises(ValueError, match=f"{next(iter(options))}|value given"):
         jaxmdp.solve(PROBLEM.build("sparse"), **options)
+
+
+def test_one_nan_in_a_large_tangent_is_not_lost():
+    """On large arrays, JAX 0.10's `max` passes over NaN."""
+    mdp = jaxmdp.problems.garnet(jax.random.key(0), num_states=20_000, num_actions=1, num_successors=2)
+    tangent = jnp.zeros_like(mdp.rewards).at[7].set(jnp.nan)
+
+    def values(rewards):
+        return jaxmdp.solve(mdp.replace(rewards=rewards)).values
+
+    assert np.isnan(jax.jit(lambda: jax.jvp(values, (mdp.rewards,), (tangent,))[1])()[7])
