@@ -205,7 +205,7 @@ if __name__ == "__main__":
     )
     for name in names:
         if name == "solve_constrained":
-            for model in MODELS[:3]:
+            for model in MODELS:
                 constrained(model)
         else:
             ratios[name] = [measure(name, model) for model in MODELS]

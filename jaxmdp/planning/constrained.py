@@ -10,10 +10,11 @@ from jaxmdp.arrays import is_traced
 from jaxmdp.inputs import as_array, as_floats, require_shape
 from jaxmdp.models.mdp import MDP, require_model
 from jaxmdp.planning.occupancy import occupancy
+from jaxmdp.planning.programs import solve_by_mixing, solve_paying, solve_whole
 from jaxmdp.planning.solution import SolveError
-from jaxmdp.planning.solve import solve
 
-_INFEASIBLE = 2
+# The time of the whole program grows faster than the cube of the states.
+_MAX_WHOLE_STATES, _MAX_WHOLE_OUTCOMES = 200, 2**20
 
 
 class ConstrainedSolution(NamedTuple):
@@ -64,11 +65,23 @@ def solve_constrained(mdp: MDP, costs: Any, limits: Any) -> ConstrainedSolution:
     if not np.isfinite(costs).all() or not (limits > -np.inf).all():
         raise ValueError("The costs of allowed actions must be finite, and no limit may be NaN or -inf.")
     binding = np.isfinite(limits.ravel())
-    visits, multipliers = np.zeros(live.shape), np.zeros(len(costs))
-    visits[live], multipliers[binding] = _program(mdp, live, costs[binding], limits.ravel()[binding])
+    tables = np.concatenate([np.asarray(mdp.rewards, float)[None], costs[binding]])
+    small = (
+        mdp.num_states <= _MAX_WHOLE_STATES and live.size * mdp.storage.num_outcomes <= _MAX_WHOLE_OUTCOMES
+    )
+    program = mdp, tables, limits.ravel()[binding]
+    # HiGHS often cannot tell limits that are out of reach from its own failure. Mixing can.
+    answer = (solve_whole(*program) if small else None) or solve_by_mixing(*program)
+    if answer is None:
+        least = [float(f"{-_from_start(mdp, solve_paying(mdp, -cost).values):.6g}") for cost in costs]
+        raise SolveError(
+            f"No policy meets the limits {limits.ravel().tolist()}. Each alone, the costs can fall to {least}."
+        )
+    multipliers = np.zeros(len(costs))
+    visits, multipliers[binding] = answer
 
     # The program says nothing of states that it never visits. The priced model does, and checks the program.
-    priced = solve(_paying(mdp, np.asarray(mdp.rewards) - np.tensordot(multipliers, costs, 1)))
+    priced = solve_paying(mdp, tables[0] - np.tensordot(multipliers, costs, 1))
     weights = np.where(
         visits.any(1, keepdims=True), visits, np.arange(mdp.num_actions) == priced.policy[:, None]
     )
@@ -82,45 +95,5 @@ def solve_constrained(mdp: MDP, costs: Any, limits: Any) -> ConstrainedSolution:
     return ConstrainedSolution(policy, value, next(shaped), next(shaped), found, jnp.abs(ceiling - value))
 
 
-def _paying(mdp: MDP, rewards: np.ndarray) -> MDP:
-    return mdp.paying(jnp.asarray(rewards, mdp.dtype))
-
-
 def _from_start(mdp: MDP, values: Array) -> Array:
     return (mdp.initial * values).sum()
-
-
-def _program(
-    mdp: MDP, live: np.ndarray, costs: np.ndarray, limits: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The visits of the live pairs, and the multipliers."""
-    # Importing these takes longer than importing the whole package.
-    from scipy import optimize, sparse
-
-    pairs, successors, chances = mdp.storage.outcomes()
-    chances = chances / np.bincount(pairs, chances)[pairs]
-    shape, columns = (mdp.num_states, live.size), np.arange(live.size)
-    leaving = sparse.csc_array((np.ones(live.size), (columns // mdp.num_actions, columns)), shape)
-    flow = leaving - mdp.exact_discount * sparse.csc_array((chances, (successors, pairs)), shape)
-    alive = ~np.asarray(mdp.terminal)
-
-    # HiGHS has absolute tolerances, so each row of numbers is brought to size 1.
-    rows = np.concatenate([np.asarray(mdp.rewards, float)[None], costs])[:, live]
-    scales = np.abs(rows).max(1, initial=1e-300)
-    rows /= scales[:, None]
-    result = optimize.linprog(
-        -rows[0],
-        rows[1:],
-        limits / scales[1:],
-        flow[:, live.ravel()][alive],
-        np.asarray(mdp.initial, float)[alive],
-        options={"primal_feasibility_tolerance": 1e-9, "dual_feasibility_tolerance": 1e-9},
-    )
-    if result.status == _INFEASIBLE:
-        least = [float(f"{-_from_start(mdp, solve(_paying(mdp, -cost)).values):.6g}") for cost in costs]
-        raise SolveError(
-            f"No policy meets the limits {limits.tolist()}. Each alone, the costs can fall to {least}."
-        )
-    if not result.success:
-        raise SolveError(f"The linear program failed: {result.message}")
-    return np.maximum(result.x, 0), np.maximum(-result.ineqlin.marginals, 0) * scales[0] / scales[1:]

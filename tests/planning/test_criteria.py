@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxmdp
 from jaxmdp import SolveError, Status
+from jaxmdp.planning import constrained
 from tests import reference
 from tests.support import (
     KEY,
@@ -290,7 +291,9 @@ def test_without_binding_limits_the_program_checks_solve(form, float64):
     assert found.error_bound < 1e-8
 
 
-def test_limits_on_costs(precision):
+@pytest.mark.parametrize("whole", [True, False])
+def test_limits_on_costs(whole, precision, monkeypatch):
+    monkeypatch.setattr(constrained, "_MAX_WHOLE_STATES", 29 * whole)
     mdp, costs = EPISODIC.build("sparse"), 1e-6 * np.abs(TILT[..., :2].transpose(2, 0, 1))
     free = jaxmdp.solve_constrained(mdp, costs, [np.inf, np.inf])
     limits = np.asarray(free.costs, float) * [0.8, 2]
@@ -304,6 +307,18 @@ def test_limits_on_costs(precision):
     assert_allclose((looser.value - found.value) / (0.002 * limits[0]), found.multipliers[0], rtol=0.02)
     with pytest.raises(SolveError, match="No policy meets the limits"):
         jaxmdp.solve_constrained(mdp, costs[0], 0)
+
+
+def test_mixing_policies_reaches_the_optimum_of_the_whole_program(monkeypatch):
+    mdp, costs = ENDLESS.build("sparse"), np.abs(TILT[..., :3].transpose(2, 0, 1))
+    evenly = np.tensordot(costs, jaxmdp.occupancy(mdp, random_policy(ENDLESS, stochastic=True)), 2)
+    least = -mdp.initial @ jaxmdp.solve(mdp.replace(rewards=-costs[0])).values
+    whole = jaxmdp.solve_constrained(mdp, costs, 0.9 * evenly)
+    monkeypatch.setattr(constrained, "_MAX_WHOLE_STATES", 0)
+    mixed = jaxmdp.solve_constrained(mdp, costs, 0.9 * evenly)
+    assert_allclose(mixed.value, whole.value, rtol=1e-5)
+    assert_allclose(mixed.multipliers, whole.multipliers, rtol=1e-3)
+    assert_allclose(jaxmdp.solve_constrained(mdp, costs[0], least).costs, least, rtol=1e-5)
 
 
 def test_stationary_distribution(form):
