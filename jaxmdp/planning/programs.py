@@ -63,9 +63,8 @@ def solve_by_mixing(mdp: MDP, tables: np.ndarray, limits: np.ndarray) -> Answer 
         totals.append(terms.sum((1, 2)))
         np.maximum(sizes, np.abs(terms).sum((1, 2)), out=sizes)
         worth = np.array(totals) @ prices
-        gains = worth[-1] - worth[:-1].max(initial=-np.inf) > accuracy * np.abs(terms).sum((1, 2)) @ np.abs(
-            prices
-        )
+        doubt = accuracy * np.abs(terms).sum((1, 2)) @ np.abs(prices)
+        gains = worth[-1] > worth[:-1].max(initial=-np.inf) + doubt
         if gains and len(policies) > _POLICIES_FOR_A_LIMIT * len(tables):
             raise SolveError(f"The best mix was not found among {len(policies):,} policies. Use float64.")
         return bool(gains)
