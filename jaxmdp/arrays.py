@@ -90,7 +90,9 @@ def choose_rows(table: Array, actions: Array) -> Array:
     count, num_states, num_actions, width = table.shape
     if count * num_states * num_actions > MAX_INT32:
         return jnp.take_along_axis(table, actions[None, :, None, None], 2, mode="promise_in_bounds")
-    rows = (jnp.arange(count * num_states).reshape(count, -1) * num_actions + actions).ravel()
+    rows = (
+        jnp.arange(count * num_states, dtype=jnp.int32).reshape(count, -1) * num_actions + actions
+    ).ravel()
     flat = table.reshape(-1, width) if width > 1 else table.ravel()
     # Gathered straight into axes of length 1, the result gets a layout that XLA then copies.
     return lax.optimization_barrier(take(flat, rows)).reshape(count, num_states, 1, width)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmdp.models.mdp import MDP
-from jaxmdp.planning.bellman import backup, reward_table
+from jaxmdp.planning.bellman import backup, mask_forbidden, reward_table
 from jaxmdp.planning.choice import Choice
 from jaxmdp.planning.stopping import Frame, Point, centre, coarsest, may_be_noise, measure, target_spread
 
@@ -105,7 +105,9 @@ def iterate(
         table = point.q - point.values[:, None] - point.middle
         shaped = Frame(table, point.values, point.values_size, point.middle, plain.error + point.rounding)
         enter = (frame.base_size == 0) & (point.values_size > 0) & stalled(progress)
-        new = jax.tree.map(functools.partial(jnp.where, enter), shaped, plain)
+        # Masked after the choice, the plain table need not be kept beside this one.
+        new = jax.tree.map(functools.partial(jnp.where, enter), shaped, plain._replace(table=mdp.rewards))
+        new = new._replace(table=mask_forbidden(mdp, new.table))
         shift, tilt = frame.base - new.base, frame.gain - new.gain
         point = point._replace(
             values=point.values + shift, backed_up=point.backed_up + shift + tilt, middle=point.middle + tilt

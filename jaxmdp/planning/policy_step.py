@@ -16,6 +16,7 @@ from jaxmdp.planning.system import System
 # A partial evaluation ends once its residual has fallen this far, or after this many sweeps.
 _PARTIAL_REDUCTION = 20
 _PARTIAL_SWEEPS = 400
+_FORESIGHT_MARGIN = 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +44,14 @@ class PolicyStep:
         elif self.partial:
             # A policy that may soon change deserves a backup's worth of sweeps, and then only a rough answer.
             patience = 2 + mdp.num_actions // system.chain.num_actions
-            goal = Goal(goal.residual, _PARTIAL_SWEEPS, patience, point.spread / _PARTIAL_REDUCTION)
+            # Newton's method squares its rate, so the next residual can be foreseen. Going far below it is wasted.
+            foreseen = point.spread * jnp.minimum(point.spread / progress.last_spread, 1) ** 2
+            goal = Goal(
+                jnp.maximum(goal.residual, foreseen / _FORESIGHT_MARGIN),
+                _PARTIAL_SWEEPS,
+                patience,
+                point.spread / _PARTIAL_REDUCTION,
+            )
             system = system.rough
         attempt = solve_system(system, point.residual, goal, self.evaluation)
         correction = attempt.solution + attempt.residual

@@ -32,7 +32,9 @@ def solve_accurately(
 
 def _refine(system: System, b: Array, accuracy: Array, max_sweeps: Array, evaluation: str | None) -> Array:
     """Solves again for the true residual, for as long as that halves it."""
-    size, roundoff, rough = system.size(b), unit_roundoff(b.dtype), system.rough
+    size, roundoff = system.size(b), unit_roundoff(b.dtype)
+    system = system.coarsened(roundoff)
+    rough = system.rough
     # At size 1, no residual underflows.
     unit = b / jnp.where(size > 0, size, 1)
 

@@ -52,11 +52,13 @@ class System:
             moved = self.discount * self.chain.expect(z) - self.drift(z)
         return (z + moved) / 2 if self.lazy else moved
 
+    def coarsened(self, mass: Array | float) -> "System":
+        return dataclasses.replace(self, chain=Chain(self.chain.storage.coarsened(mass), self.chain.weights))
+
     @property
     def rough(self) -> "System":
         """Close enough to steer by: it may skip a hundredth of the probability that the discount takes."""
-        storage = self.chain.storage.coarsened(jnp.minimum((1 - self.discount) / 100, MOST_SKIPPED))
-        return dataclasses.replace(self, chain=Chain(storage, self.chain.weights))
+        return self.coarsened(jnp.minimum((1 - self.discount) / 100, MOST_SKIPPED))
 
     def size(self, z: Array) -> Array:
         """The norm that a step of the chain cannot increase."""
