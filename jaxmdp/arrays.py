@@ -70,14 +70,29 @@ def take(table: Array, index: Any) -> Array:
     return jnp.asarray(table).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def lookup(table: Array, *indices: Array) -> Array:
-    """Single entries of a table, through one flat index where that fits, which gathers faster."""
+def _flat_view(table: Array, indices: tuple[Array, ...]) -> tuple[Array, Any]:
+    """One flat index gathers and scatters faster, where it fits."""
     if table.size > MAX_INT32:
-        return take(table, indices)
+        return table, indices
     flat = indices[0]
     for index, length in zip(indices[1:], table.shape[1:]):
         flat = flat * length + index
-    return take(table.ravel(), flat)
+    return table.ravel(), flat
+
+
+def lookup(table: Array, *indices: Array) -> Array:
+    """Single entries of a table."""
+    return take(*_flat_view(table, indices))
+
+
+def add_at(table: Array, indices: tuple[Array, ...], amounts: Array) -> Array:
+    """Adds to single entries, which are known to be in range."""
+    flat, places = _flat_view(table, indices)
+    return (
+        flat.at[places]
+        .add(amounts, mode="promise_in_bounds", wrap_negative_indices=False)
+        .reshape(table.shape)
+    )
 
 
 def pick(table: Array, actions: Array) -> Array:

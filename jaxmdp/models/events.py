@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxmdp.arrays import float_type
+from jaxmdp.batching import in_blocks
 from jaxmdp.capture import capture, scalar
 from jaxmdp.inputs import as_array, as_count, as_floats, as_indices
 from jaxmdp.memory import require_memory
@@ -119,15 +120,18 @@ def as_transition(result: Any) -> tuple[Array, Array]:
     return as_indices(next_state, "step's next state"), reward.astype(float)
 
 
+def _summarise_rows(dynamics: Dynamics) -> RowSummary:
+    def row(*pair: Array) -> RowSummary:
+        successors, rewards = dynamics.outcomes(*pair)
+        return summarise(successors, dynamics.chances(*pair), rewards, dynamics.num_states)[1]
+
+    return dynamics.map_pairs(row, dynamics.pairs())
+
+
 @checked
 def _read_rows(dynamics: Dynamics, masks: Masks) -> tuple[dict[str, Any], list[Fault]]:
-    frozen = lax.stop_gradient(dynamics)
-
-    def row(*pair: Array) -> RowSummary:
-        successors, rewards = frozen.outcomes(*pair)
-        return summarise(successors, frozen.chances(*pair), rewards, dynamics.num_states)[1]
-
-    summary = frozen.map_pairs(row, frozen.pairs())
+    num_outcomes = dynamics.num_states * dynamics.num_actions * dynamics.num_events
+    summary = in_blocks(_summarise_rows, num_outcomes)(lax.stop_gradient(dynamics))
     allowed, terminal = masks.resolve(summary.rewards)
     storage = EventStorage(dynamics, allowed & ~terminal[:, None])
     rewards = storage.tie_rewards(summary.rewards)

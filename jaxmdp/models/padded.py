@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import choose_rows, float_type, take
+from jaxmdp.arrays import add_at, choose_rows, float_type, on_cpu, take
 from jaxmdp.inputs import as_floats, as_indices, require_shape
 from jaxmdp.models.assembly import Masks, assemble, build_model
 from jaxmdp.models.categorical import categorical
@@ -98,13 +98,15 @@ class SparseStorage(Storage):
 
     def _by_successor(self, amounts: Array) -> Array:
         _, num_states, num_actions = amounts.shape
-        if self._is_tiny:
+        if self._is_tiny and not on_cpu():
+            # A GPU adds a scatter's repeated entries in any order, so results would differ between runs.
             return jnp.where(self.successors[..., None] == jnp.arange(num_states), amounts[..., None], 0).sum(
                 0
             )
-        states, actions = jnp.ogrid[:num_states, :num_actions]
-        table = jnp.zeros((num_states, num_actions, num_states), amounts.dtype)
-        return table.at[states, actions, self.successors].add(amounts, mode="promise_in_bounds")
+        # Tied to the amounts, the indices are batched with them, and such a scatter is five times as fast.
+        successors = jnp.where(jnp.isnan(amounts), 0, self.successors)
+        places = *jnp.indices(amounts.shape, jnp.int32, sparse=True)[1:], successors
+        return add_at(jnp.zeros((num_states, num_actions, num_states), amounts.dtype), places, amounts)
 
     def for_planning(self) -> Storage:
         return DenseStorage.of(self.matrix(), self.dense_rewards()) if self._is_tiny else self

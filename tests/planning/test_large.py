@@ -8,7 +8,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxmdp
 from jaxmdp.models import dynamics, event_storage
-from jaxmdp.sampling import monte_carlo
 from tests import reference
 from tests.support import KEY, assert_within_bound, random_policy, random_problem, ring
 
@@ -61,16 +60,19 @@ def test_the_settings_that_a_gpu_uses(monkeypatch):
     def results(max_demand):
         mdp = jaxmdp.problems.perishable_inventory(max_order=5, max_demand=max_demand)
         solution = jaxmdp.solve(mdp)
-        return solution, jaxmdp.monte_carlo(KEY, mdp, solution.policy, 1000, horizon=50)
+        store = jaxmdp.problems.retail_store(capacity=2, demand=[0.5, 0.5] + [0] * (max_demand - 60))
+        season = jaxmdp.solve_finite_horizon(store, 3)
+        return solution, jaxmdp.monte_carlo(KEY, mdp, solution.policy, 1000, horizon=50), season
 
+    # The store has so few events that it is still tabulated.
     monkeypatch.setattr(event_storage, "_MAX_TABLE", 0)
     expected = results(60)
-    for module in (dynamics, monte_carlo):
-        monkeypatch.setattr(module, "on_cpu", lambda: False)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     # One more event, of no weight, keeps the compiled code apart.
     found = results(61)
     assert_agree(found[0], expected[0])
     assert abs(found[1].mean - expected[1].mean) < 4 * found[1].standard_error
+    assert_agree(found[2], expected[2])
     lowered = jax.jit(lambda: results(62)).trace().lower(lowering_platforms=("cuda",))
     assert "stablehlo.while" in lowered.as_text()
 
