@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import lookup, partial_jvp, stand_in, take
+from jaxmdp.arrays import add_at, lookup, partial_jvp, stand_in, take
 from jaxmdp.models.categorical import Categorical, categorical, cumulative_table
 from jaxmdp.models.dynamics import UNROLLED_EVENTS, Dynamics, Groups, Pairs, add_terms, group_size
 from jaxmdp.models.mdp import MDP
@@ -48,7 +48,7 @@ class EventStorage(Storage):
     @property
     def roundings(self) -> int:
         # A solve skips shared events that weigh one rounding in all. Other rows are summed twice.
-        return self.num_outcomes * (1 if self.can_skip else 2) + 2
+        return self.num_outcomes * (1 if self.dynamics.shares_probabilities else 2) + 2
 
     def map_rows(self, function: RowFunction) -> Any:
         return self._map_given_rows(
@@ -104,10 +104,7 @@ class EventStorage(Storage):
         def add(
             total: Array, successors_of: Callable[[Array], Array], chances: Array, events: Array
         ) -> Array:
-            places = total.at[jax.vmap(successors_of)(events)]
-            return places.add(
-                chances[:, None, None] * weights.T, mode="promise_in_bounds", wrap_negative_indices=False
-            )
+            return add_at(total, (jax.vmap(successors_of)(events),), chances[:, None, None] * weights.T)
 
         return self._fold(add, jnp.zeros_like(values))
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import compiled, is_abstract, is_traced
+from jaxmdp.arrays import compiled, is_traced
 from jaxmdp.batching import when
 from jaxmdp.models.mdp import MDP
 from jaxmdp.models.options import is_one
@@ -62,9 +62,9 @@ def ending_policy(mdp: MDP, preferred: Array) -> tuple[Array, Array]:
 def undiscounted(mdp: MDP) -> bool | None:
     """Whether the discount is 1. None if it is traced and the model may end, so that both need code."""
     numbers = mdp.discount, mdp.discount_remainder
-    if is_abstract(numbers):
-        return None if mdp.episodic else False
-    return is_one(*(lax.stop_gradient(numbers) if is_traced(numbers) else numbers))
+    if is_traced(numbers):
+        numbers = lax.stop_gradient(numbers)
+    return None if is_traced(numbers) and mdp.episodic else is_one(*numbers)
 
 
 def with_loops_ended(mdp: MDP) -> MDP:
