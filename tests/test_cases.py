@@ -34,6 +34,8 @@ def test_known_answers(name, precision):
             solution.values, expected, rtol=0, atol=float(solution.error_bound) + case["tolerance"]
         )
         assert solution.error_bound < 2e-3 * np.abs(expected).max()
+        if solver is jaxmdp.solve:
+            assert_allclose(solution.values, expected, atol=2e-5 * np.abs(expected).max())
         for action, optimal in zip(solution.policy, case["expected"].get("optimal_actions", [])):
             assert action in optimal
 
