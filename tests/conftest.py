@@ -16,8 +16,9 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True)
 def quick_compiling(request):
     """Compiling is most of the suite's time. Tests of rounding and of long runs keep the optimiser that users get."""
-    needs_optimiser = (
-        request.path.parent.name in ("learning", "sampling") or request.path.name == "test_bound.py"
+    needs_optimiser = request.path.parent.name in ("learning", "sampling") or request.path.name in (
+        "test_bound.py",
+        "test_device.py",
     )
     jax.config.update("jax_disable_most_optimizations", not needs_optimiser)
 

@@ -6,11 +6,11 @@ import jax
 import numpy as np
 
 import jaxmdp
-from experiments.benchmarks import textbook
+from experiments.benchmarks import numba_loop, textbook
 from experiments.benchmarks.timing import duration, header, row, timed
 from jaxmdp import problems
 
-KEY, ON_CPU = jax.random.key(0), jax.default_backend() == "cpu"
+KEY = jax.random.key(0)
 
 
 def compare(name, mdp, num_seeds, num_steps, with_numba=False):
@@ -25,16 +25,14 @@ def compare(name, mdp, num_seeds, num_steps, with_numba=False):
         cells = f"{rate(timing.warm):.1f}", f"{rate(peer.warm):.2f}", f"{peer.warm / timing.warm:.1f}x"
         row(f"{name}, {num_seeds:,} seeds", label, *cells, duration(timing.first))
 
-    for path in ("scan",) if ON_CPU else ("scan", "auto"):
-        run = functools.partial(jaxmdp.q_learning, num_steps=num_steps, path=path)
-        ours = timed(lambda run=run: run(keys, mdp))
-        report(f"plain, {ours.result.path}", ours, ours.result.q_values)
-        jitted = timed(functools.partial(jax.jit(run), keys, mdp))
-        report(f"`jit`, {jitted.result.path}", jitted, jitted.result.q_values)
+    run = functools.partial(jaxmdp.q_learning, num_steps=num_steps)
+    ours, jitted = timed(lambda: run(keys, mdp)), timed(functools.partial(jax.jit(run), keys, mdp))
+    report("plain", ours, ours.result.q_values)
+    report("`jit`", jitted, jitted.result.q_values)
     if with_numba:
         host = jax.device_get(tables)
         numbers = host.successors, host.probabilities.cumsum(-1), host.rewards, float(host.discount)
-        loop = timed(lambda: textbook.numba_q_learning(num_seeds, *numbers, host.initial.argmax(), num_steps))
+        loop = timed(lambda: numba_loop.q_learning(num_seeds, *numbers, host.initial.argmax(), num_steps))
         report(f"Numba (plain jaxmdp is {loop.warm / ours.warm:.1f}x this)", loop, loop.result)
 
 
@@ -57,11 +55,10 @@ def monte_carlo(num_episodes):
 
 if __name__ == "__main__":
     header("Workload", "Call", "M steps/s", "Textbook JAX", "Ratio", "First call")
-    for seeds in (256,) if ON_CPU else (64, 1024, 65_536):
-        compare("Q-learning, store", problems.retail_store(discount=0.95), seeds, 20_000, with_numba=ON_CPU)
+    compare("Q-learning, store", problems.retail_store(discount=0.95), 256, 20_000, with_numba=True)
     compare("Q-learning, robot", problems.transport_robot(), 256, 20_000)
     episodic = problems.garnet(KEY, num_states=500).replace(terminal=range(0, 500, 20))
     compare("Q-learning, 500 states with terminal ones", episodic, 256, 2000)
     compare("Q-learning, 10,000 states", problems.garnet(KEY, num_states=10_000), 256, 10_000)
     compare("Q-learning, perishable stock (events)", problems.perishable_inventory(shelf_life=3), 256, 5000)
-    monte_carlo(20_000 if ON_CPU else 10**6)
+    monte_carlo(20_000)

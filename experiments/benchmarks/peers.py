@@ -57,11 +57,13 @@ def pymdptoolbox(transitions, rewards, discount, tol):
     return np.array(solver.V), seconds
 
 
-def mdpax(transitions, rewards, discount, tol, issue, batch_size):
+def mdpax_values(discount, tol, issue, shelf_life, lead_time, batch_size):
     from mdpax.problems.perishable_inventory.de_moor_single_product import DeMoorSingleProductPerishable
     from mdpax.solvers.value_iteration import ValueIteration
 
-    problem = DeMoorSingleProductPerishable(max_useful_life=3, lead_time=2, issue_policy=issue)
+    problem = DeMoorSingleProductPerishable(
+        max_useful_life=shelf_life, lead_time=lead_time, issue_policy=issue
+    )
     with contextlib.redirect_stderr(io.StringIO()):
         solver = ValueIteration(
             problem, gamma=discount, epsilon=2 * tol, max_batch_size=batch_size, verbose=0
@@ -69,8 +71,12 @@ def mdpax(transitions, rewards, discount, tol, issue, batch_size):
         # The first sweep compiles.
         solver.solve(1)
         values, seconds = once(lambda: solver.solve(_LIMIT).values)
+    return np.asarray(values), seconds
+
+
+def mdpax(transitions, rewards, discount, tol, issue, batch_size):
+    values, seconds = mdpax_values(discount, tol, issue, 3, 2, batch_size)
     # Its span test leaves the values short by a constant, which this adds.
-    values = np.asarray(values)
     backed_up = (rewards + discount * (transitions @ values).reshape(rewards.shape)).max(1)
     change = backed_up - values
     return backed_up + discount / (1 - discount) * (change.max() + change.min()) / 2, seconds

@@ -56,11 +56,6 @@ WORKLOADS = {
     "maze": (functools.partial(workloads.maze, 300), 1e-4, [(*QUANTECON_PI, 620)]),
     "large_maze": (functools.partial(workloads.maze, 1000), 1e-4, [(*QUANTECON_PI, 2050)]),
 }
-if jax.default_backend() != "cpu":
-    WORKLOADS |= {
-        "sparse_2m": (functools.partial(workloads.random_sparse, 2_000_000), 1e-6, []),
-        "dense_10k": (functools.partial(workloads.random_dense, 10_000), 1e-6, []),
-    }
 
 
 def ours(name):
@@ -118,8 +113,7 @@ def compare(name):
 def many_stores(count):
     from quantecon.markov import DiscreteDP
 
-    build = jax.vmap(lambda price: jaxmdp.problems.retail_store(price=price, discount=0.99).to_dense())
-    stores = build(np.linspace(0.8, 2, count))
+    stores = workloads.stores(count)
     tables = np.array(jax.vmap(lambda m: m.transitions)(stores)), np.array(stores.rewards)
     models = [DiscreteDP(rewards, transitions, 0.99) for transitions, rewards in zip(*tables)]
     convert, solve = peers.jaxdp_solver(0.99)
@@ -148,6 +142,6 @@ if __name__ == "__main__":
     header("Workload", "Solver", "Warm", "Error", "Time over jaxmdp's")
     for name in sys.argv[1:] or ["stores", *WORKLOADS]:
         if name == "stores":
-            many_stores(4096 if jax.default_backend() == "cpu" else 65_536)
+            many_stores(4096)
         else:
             compare(name)

@@ -1,12 +1,15 @@
 """Timing, fresh processes and Markdown tables."""
 
 import multiprocessing
+import os
 import re
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import psutil
 
 _REPEAT_SECONDS = 1.5
 
@@ -33,10 +36,13 @@ def timed(call, budget=_REPEAT_SECONDS):
 
 def in_new_process(function, *arguments, timeout=None):
     """`function(*arguments)`, or None if it takes longer than the timeout."""
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        worker = psutil.Process(pool.submit(os.getpid).result())
         try:
-            return pool.apply_async(function, arguments).get(timeout)
-        except multiprocessing.TimeoutError:
+            return pool.submit(function, *arguments).result(timeout)
+        except TimeoutError:
+            for process in [*worker.children(recursive=True), worker]:
+                process.kill()
             return None
 
 

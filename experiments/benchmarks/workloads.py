@@ -24,6 +24,11 @@ def perishable(issue="lifo", shelf_life=3, lead_time=2, **options):
     return problems.perishable_inventory(shelf_life=shelf_life, lead_time=lead_time, issue=issue, **options)
 
 
+def stores(count):
+    build = jax.vmap(lambda price: problems.retail_store(price=price, discount=0.99).to_dense())
+    return build(np.linspace(0.8, 2, count))
+
+
 def maze(size):
     """A quarter of the cells are walls, which shut some others in."""
     cells = np.where(np.random.default_rng(0).random((size, size)) < 0.25, "#", ".")

@@ -23,9 +23,8 @@ from jaxmdp.learning.unroll import Table
 WARPS = 4
 # The 128 threads of a block copy this many words at a time.
 _COPY_WIDTH = 512
+# What a block may have on Hopper and Blackwell, less Mosaic's own share.
 _SHARED_MEMORY_BYTES = 220 * 1024
-# Mosaic GPU needs Hopper or Blackwell, which also have that much shared memory.
-_COMPUTE_CAPABILITIES = ("9.", "10.")
 _WORDS = np.dtype(np.float32), np.dtype(np.int32)
 
 
@@ -87,13 +86,6 @@ class Program:
             places[i].store(0, value)
 
 
-def device_obstacle() -> str | None:
-    device = jax.local_devices()[0]
-    if device.platform == "gpu" and str(device.compute_capability).startswith(_COMPUTE_CAPABILITIES):
-        return None
-    return f"it needs an NVIDIA Hopper or Blackwell GPU, and the device is {device.device_kind}"
-
-
 def obstacle(learner: Learner, agent: Agent) -> str | None:
     """What keeps the kernel from running this learner, if anything does. `agent` is one seed's shapes."""
     if type(learner) is not Learner:
@@ -112,6 +104,8 @@ def kernel_steps(learner: Learner, agents: Agent, noise: Any, count: Array) -> A
     """The same as `scan_steps`."""
     leaves, structure = jax.tree.flatten(agents)
     num_seeds, chunk = len(leaves[0]), len(noise.transition)
+    if not num_seeds:
+        return agents
     program = Program.of(learner, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), agents))
 
     def pack(word: np.dtype) -> Array:

@@ -28,7 +28,7 @@ def q_learning(
     record_every: int | None = None,
     record_at: Any = None,
     progress: bool = False,
-    path: str = "scan",
+    path: str = "auto",
 ) -> Learned:
     """Learns Q* from sampled transitions: `Q(s, a) += step_size * (r + discount * max Q(s', .) - Q(s, a))`.
 
@@ -45,8 +45,8 @@ def q_learning(
         record_every, record_at: When to record: after every so many steps, or after each of the listed
             numbers of steps, such as `log_spaced(num_steps)`. By default at 100 even points.
         progress: Shows a progress bar, in a plain call.
-        path: "scan" runs everywhere. "kernel" runs in one GPU kernel, and raises if that cannot be done.
-            "auto" takes the kernel where it can.
+        path: "auto" takes the GPU kernel where it can run and passes a check against the scan. "scan" runs
+            everywhere. "kernel" raises where "auto" would take the scan.
 
     Raises:
         SolveError: If a run's numbers stop being finite. Under `jit` or `vmap`, that seed's results are NaN.

@@ -128,7 +128,8 @@ def _walk(learner: Learner, state: LearningState, count: Array, path: str) -> Le
         take_steps = _kernel_steps if path == "kernel" else scan_steps
         return take_steps(learner, agents, noise, jnp.minimum(chunk, count - index * chunk))
 
-    agents = lax.fori_loop(jnp.int32(0), -(-count // chunk), take_chunk, state.agent)
+    with jax.named_scope("jaxmdp.chunk"):
+        agents = lax.fori_loop(jnp.int32(0), -(-count // chunk), take_chunk, state.agent)
     return LearningState(state.key, state.steps + count, agents)
 
 
@@ -136,11 +137,13 @@ def scan_steps(learner: Learner, agents: Agent, noise: Any, count: Array) -> Age
     """The definition: the first `count` steps of `noise`, which is `[chunk, seeds]`, for all seeds at once."""
     step = jax.vmap(learner.step)
 
+    @jax.named_scope("jaxmdp.last_steps")
     def some_steps(agents: Agent) -> Agent:
         return lax.fori_loop(
             jnp.int32(0), count, lambda i, a: step(a, jax.tree.map(lambda x: take(x, i), noise)), agents
         )
 
+    @jax.named_scope("jaxmdp.steps")
     def all_steps(agents: Agent) -> Agent:
         return lax.scan(lambda a, x: (step(a, x), None), agents, noise)[0]
 
@@ -155,7 +158,8 @@ def _kernel_steps(learner: Learner, agents: Agent, noise: Any, count: Array) -> 
     # Importing Pallas takes longer than importing all the rest.
     from jaxmdp.learning.kernel import kernel_steps
 
-    return kernel_steps(learner, agents, noise, count)
+    # Under `jit` the device is unknown until lowering, and the user may have placed the run on the CPU.
+    return lax.platform_dependent(learner, agents, noise, count, cuda=kernel_steps, default=scan_steps)
 
 
 _kernel_steps.defjvp(lambda primals, tangents: jax.jvp(scan_steps, primals, tangents))

@@ -18,6 +18,7 @@ from jaxmdp.learning import defaults
 from jaxmdp.learning.driver import drive
 from jaxmdp.learning.exploration import Boltzmann, as_exploration, prepared
 from jaxmdp.learning.loop import Plan, Run, over_seeds, seed_sharding
+from jaxmdp.learning.path import PATHS, choose_path
 from jaxmdp.learning.recording import record_steps
 from jaxmdp.learning.result import Learned, LearningState
 from jaxmdp.learning.rules import Rule
@@ -32,8 +33,6 @@ from jaxmdp.planning.solution import SolveError
 from jaxmdp.sampling.draws import as_key_data, stream
 from jaxmdp.sampling.world import World
 
-_PATHS = ("scan", "kernel", "auto")
-
 
 class Options(NamedTuple):
     """The keyword arguments of every learner. `q_learning` describes them."""
@@ -47,7 +46,7 @@ class Options(NamedTuple):
     record_every: int | None = None
     record_at: Any = None
     progress: bool = False
-    path: str = "scan"
+    path: str = "auto"
 
     @classmethod
     def of(cls, given: dict[str, Any], **fixed: Any) -> "Options":
@@ -62,7 +61,7 @@ def run_learner(
     keys: Any, mdp: MDP, num_steps: int, rule: Rule, options: Options, kind: type[Learner] = Learner
 ) -> Learned:
     mdp, num_steps = with_ends(mdp), as_count(num_steps, "num_steps", 0)
-    require_choice(options.path, "path", _PATHS)
+    require_choice(options.path, "path", PATHS)
     seeds = _as_seeds(keys)
     key_data = seeds.key if isinstance(seeds, LearningState) else seeds
     sharding = seed_sharding(key_data)
@@ -85,7 +84,7 @@ def run_learner(
         state, resumable = _resume(seeds, run.state, q, num_steps)
         run, checks = run._replace(state=state), [valid, resumable]
 
-    path = _choose_path(options.path, learner, run.state)
+    path = choose_path(options.path, learner, run.state)
     run = drive(plan, run, num_steps, path=path, sharding=sharding, progress=options.progress)
     fields, sound = _finish(learner, q, run, checks, sharding)
     if not is_traced(sound) and not sound:
@@ -201,18 +200,6 @@ def _check_saved(state: LearningState, q: Array, num_steps: Array) -> tuple[None
         Fault(other_actions, "This state comes from a model that allows other actions."),
         Fault((state.steps > MAX_INT32 - num_steps).any(), "A run can take at most 2**31 - 1 steps in all."),
     ]
-
-
-def _choose_path(path: str, learner: Learner, state: LearningState) -> str:
-    if path == "scan":
-        return path
-    from jaxmdp.learning import kernel
-
-    agent = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[state.steps.ndim :], x.dtype), state.agent)
-    obstacle = kernel.device_obstacle() or kernel.obstacle(learner, agent)
-    if obstacle and path == "kernel":
-        raise ValueError(f'The kernel cannot run this: {obstacle}. With path="auto" it takes the scan.')
-    return "scan" if obstacle else "kernel"
 
 
 @functools.partial(jax.jit, static_argnums=4)

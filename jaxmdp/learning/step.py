@@ -60,7 +60,7 @@ class Learner:
         """The first state and action."""
         noise = self.noise(key, jnp.int32(-1))
         state = noise.restart
-        return state, self.exploration.act(noise.mood, state, self._acting_row(q, state))
+        return state, self.exploration.act(noise.mood, state, self.acting_row(q, state))
 
     def estimate(self, agent: Agent) -> Array:
         """What the user sees: Q-values `[S, A]`, or values `[S]`."""
@@ -70,7 +70,7 @@ class Learner:
         return q[:, 0] if self.rule.learns_state_values else q
 
     def act(self, q: Array, state: Array, mood: Any) -> Array:
-        return unrolled(self.exploration.act)(mood, state, self._acting_row(q, state))
+        return unrolled(self.exploration.act)(mood, state, self.acting_row(q, state))
 
     def step(self, agent: Agent, noise: Noise) -> Agent:
         # Each table is read either on the way to its update or after it. Any other order makes XLA copy it.
@@ -84,7 +84,7 @@ class Learner:
             own, other = noise.table * (len(q) // 2), (1 - noise.table) * (len(q) // 2)
         # A table of state values has one column for all actions.
         place = own + state, action if q.shape[1] > 1 else jnp.int32(0)
-        acting_row = self._acting_row(q, next_state)
+        acting_row = self.acting_row(q, next_state)
         transition = Transition(
             state=state,
             action=action,
@@ -123,7 +123,7 @@ class Learner:
         rate = value_at(self.step_size, count - 1, self.discount.dtype)
         return transition.q_value + rate * (unrolled(self.rule.target)(transition) - transition.q_value)
 
-    def _acting_row(self, q: Array, state: Array) -> Array:
+    def acting_row(self, q: Array, state: Array) -> Array:
         row = take(q, state)
         return row if self.rule.num_tables == 1 else (row + take(q, state + len(q) // 2)) * 0.5
 

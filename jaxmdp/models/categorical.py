@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxmdp.arrays import lookup, on_cpu
@@ -35,6 +36,14 @@ class AliasTable:
     """One lookup a draw. A word's top bits pick a column, and the rest choose between it and its alias."""
 
     entries: Array  # [..., 2**n]: the alias in the top n bits, the column's own share below
+
+    @classmethod
+    def arbitrary(cls, rng: np.random.Generator, shape: tuple[int, ...]) -> "AliasTable":
+        """A random table that draws only from the first half of its columns, which are never padding."""
+        shift, half = 33 - shape[-1].bit_length(), shape[-1] // 2
+        shares = np.where(np.arange(shape[-1]) < half, rng.integers(2**shift, size=shape), 0)
+        entries: Any = (rng.integers(half, size=shape) << shift | shares).astype(np.uint32)
+        return cls(entries)
 
     def draw(self, bits: Array, *row: Array) -> Array:
         shift = 33 - self.entries.shape[-1].bit_length()

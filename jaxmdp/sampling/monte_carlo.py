@@ -179,6 +179,7 @@ class _Moments(NamedTuple):
         )
 
 
+@jax.named_scope("jaxmdp.steps")
 def _returns(
     key: tuple[Array, Array], episodes: Array, world: World, actor: Actor, log_discount: Array, horizon: Any
 ) -> tuple[Array, Array]:

@@ -4,6 +4,7 @@ import functools
 import math
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -78,7 +79,8 @@ def _simulate(
         first = world.start(threefry(key, jnp.int32(0), jnp.int32(1))[0])
         steps = jnp.arange(num_steps, dtype=jnp.int32)
         noise: Any = *threefry(key, steps, jnp.int32(0)), steps
-        _, (actions, rewards, next_states) = lax.scan(step, first, noise)
+        with jax.named_scope("jaxmdp.steps"):
+            _, (actions, rewards, next_states) = lax.scan(step, first, noise)
         states = jnp.concatenate([first[None], next_states])[:-1]
         done = jnp.broadcast_to(world.is_terminal(next_states), num_steps)
         states, actions, next_states = (jnp.where(valid, x, -1) for x in (states, actions, next_states))

@@ -1,48 +1,42 @@
-"""The GPU kernel gives the run that the scan gives. Only the last test needs a GPU."""
+"""The GPU kernel gives the run that the scan gives. tests/test_device.py runs it on a GPU."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 
 import jaxmdp
-from jaxmdp.learning import kernel, loop
-from tests.support import keys, random_policy, random_problem
-
-STORE = jaxmdp.problems.retail_store(discount=0.95)
-PROBLEM = random_problem()
-EPISODIC = PROBLEM.build("sparse")
-RUNS = {
-    "store": lambda *a, **k: jaxmdp.q_learning(a[0], STORE, a[1], **k),
-    "double": lambda *a, **k: jaxmdp.double_q_learning(
-        a[0], EPISODIC, a[1], average=True, episode_limit=7, **k
-    ),
-    "sarsa": lambda *a, **k: jaxmdp.sarsa(a[0], EPISODIC, a[1], record=jnp.max, record_every=15, **k),
-    "expected_sarsa": lambda *a, **k: jaxmdp.expected_sarsa(a[0], EPISODIC, a[1], **k),
-    "td": lambda *a, **k: jaxmdp.td_evaluation(
-        a[0], EPISODIC, random_policy(PROBLEM, stochastic=True), a[1], **k
-    ),
-}
+from jaxmdp.learning import audit, kernel, loop, path
+from tests.learning.runs import RUNS, STORE, assert_same_run
+from tests.support import keys
 
 
 @pytest.fixture
 def any_device(monkeypatch):
-    monkeypatch.setattr(kernel, "device_obstacle", lambda: None)
+    monkeypatch.setattr(path, "device_obstacle", lambda device: None)
     yield
     # What was traced with a stand-in for the GPU must not serve another test.
     loop.advance.clear_cache()
+    audit.compare.clear_cache()
+    path.program_obstacle.cache_clear()
 
 
-def assert_same_run(first, second):
-    # A compiler may fuse a multiplication and an addition in one program and not in the other.
-    assert_array_equal(first.visits, second.visits)
-    jax.tree.map(lambda x, y: assert_allclose(x, y, rtol=1e-5, atol=1e-5), first.state, second.state)
+@pytest.fixture
+def unchecked(any_device, monkeypatch):
+    monkeypatch.setattr(audit, "disagreement", lambda *_: None)
+
+
+@pytest.fixture
+def on_the_host(any_device, monkeypatch):
+    monkeypatch.setattr(kernel, "launch", launch_on_the_host)
+    # The host's references cannot pass through the derivative rule.
+    monkeypatch.setattr(loop, "_kernel_steps", kernel.kernel_steps)
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_it_lowers_for_cuda(name, any_device):
+def test_it_lowers_for_cuda(name, unchecked):
     lowered = (
         jax.jit(lambda keys: RUNS[name](keys, 100, path="auto"))
         .trace(keys(6))
@@ -51,7 +45,7 @@ def test_it_lowers_for_cuda(name, any_device):
     assert "mosaic_gpu" in lowered.as_text()
 
 
-def test_it_lowers_under_vmap(any_device):
+def test_it_lowers_under_vmap(unchecked):
     swept = jax.vmap(
         lambda key, epsilon: jaxmdp.q_learning(key, STORE, 100, exploration=epsilon, path="auto")
     )
@@ -62,33 +56,103 @@ def test_it_lowers_under_vmap(any_device):
 
 
 def launch_on_the_host(run_seed, packed, inputs, count):
-    inputs, results = jax.tree.map(jax.new_ref, inputs), [[jax.new_ref(row) for row in x] for x in packed]
-    for block, memory in enumerate(zip(*results)):
+    inputs = jax.tree.map(jax.new_ref, inputs)
 
-        def warp(index, _, block=block, memory=memory):
-            run_seed(memory, index, block * kernel.WARPS + index, inputs, count)
+    def run_block(arguments):
+        block, memory = arguments[0], [jax.new_ref(row) for row in arguments[1]]
 
-        jax.lax.fori_loop(0, kernel.WARPS, warp, None)
-    return [jnp.stack([row[...] for row in rows]) for rows in results]
+        def run_warp(warp, _):
+            run_seed(memory, warp, block * kernel.WARPS + warp, inputs, count)
+
+        jax.lax.fori_loop(0, kernel.WARPS, run_warp, None)
+        return [row[...] for row in memory]
+
+    return jax.lax.map(run_block, (jnp.arange(len(packed[0])), packed))
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_the_warps_program_gives_the_scans_run(name, any_device, monkeypatch):
-    monkeypatch.setattr(kernel, "launch", launch_on_the_host)
-    # The host's references cannot pass through the derivative rule.
-    monkeypatch.setattr(loop, "_kernel_steps", kernel.kernel_steps)
-    learned = RUNS[name](keys(6), 2000, path="kernel")
+def test_the_warps_program_passes_the_check_and_gives_the_scans_run(name, on_the_host):
+    learned = RUNS[name](keys(6), 2000)
     assert learned.path == "kernel"
-    assert_same_run(learned, RUNS[name](keys(6), 2000))
+    assert_same_run(learned, RUNS[name](keys(6), 2000, path="scan"))
+
+
+def load_a_neighbour(monkeypatch):
+    load = kernel.Table.load
+    monkeypatch.setattr(kernel.Table, "load", lambda table, index: load(table, index - (index == 9)))
+
+
+def lose_a_store(monkeypatch):
+    store = kernel.Table.store
+
+    def lose(table, index, value):
+        store(table, index, jnp.where(index == 9, table.load(index), value))
+
+    monkeypatch.setattr(kernel.Table, "store", lose)
+
+
+def let_two_warps_race(monkeypatch):
+    run_seed = kernel.Program.run_seed
+    monkeypatch.setattr(
+        kernel.Program, "run_seed", lambda self, memory, slot, *rest: run_seed(self, memory, slot % 3, *rest)
+    )
+
+
+def fail_to_compile(monkeypatch):
+    monkeypatch.setattr(kernel, "launch", lambda *_: 1 / 0)
+
+
+@pytest.mark.parametrize(
+    ("plant", "cause"),
+    [
+        (load_a_neighbour, "differs from the scan's"),
+        (lose_a_store, "its q differs from the scan's"),
+        (let_two_warps_race, "differs from the scan's at step 1"),
+        (fail_to_compile, "failed to compile or run .ZeroDivisionError"),
+    ],
+)
+def test_a_wrong_kernel_is_caught_under_jit_and_warned_of_once(plant, cause, on_the_host, monkeypatch):
+    plant(monkeypatch)
+    robot = jaxmdp.problems.transport_robot()
+    with pytest.warns(RuntimeWarning, match=cause) as caught:
+        learned = jax.jit(lambda mdp: jaxmdp.q_learning(keys(2), mdp, 50))(robot)
+    assert [warning.filename for warning in caught] == [__file__]
+    # A second warning would be an error here.
+    assert learned.path == jaxmdp.q_learning(keys(3), robot, 7).path == "scan"
+    assert_same_run(learned, jaxmdp.q_learning(keys(2), robot, 50, path="scan"))
+    with pytest.raises(ValueError, match=cause):
+        jaxmdp.q_learning(keys(2), robot, 50, path="kernel")
+
+
+def test_last_bits_that_break_ties_do_not_fail_the_check(on_the_host, monkeypatch):
+    """Every action pays the same, so the Q-values come to differ in their last bits alone."""
+    store = kernel.Table.store
+
+    def round_up(table, index, value):
+        store(table, index, value * np.float32(1 + 2**-22) if table.dtype.kind == "f" else value)
+
+    monkeypatch.setattr(kernel.Table, "store", round_up)
+    bandit = jaxmdp.from_events(lambda *_: (0, 1.0), [0.5, 0.5], num_states=1, num_actions=4, discount=0.5)
+    learned, scanned = (
+        jaxmdp.q_learning(keys(6), bandit, 256, step_size=0.5, path=p) for p in ("auto", "scan")
+    )
+    assert learned.path == "kernel"
+    assert (learned.visits != scanned.visits).any()
+
+
+def test_a_run_placed_on_the_cpu_of_a_gpu_machine_works(unchecked):
+    learned = jax.jit(lambda keys: RUNS["store"](keys, 50))(jax.device_put(keys(2), jax.devices("cpu")[0]))
+    assert_same_run(learned, RUNS["store"](keys(2), 50, path="scan"))
 
 
 @pytest.mark.skipif(
     not hasattr(plgpu, "force_gpu_interpret_mode"), reason="This JAX cannot interpret GPU kernels."
 )
-def test_the_interpreted_kernel_has_no_race(any_device, capfd):
+def test_the_interpreted_kernel_has_no_race(unchecked, capfd, monkeypatch):
+    monkeypatch.setattr(loop, "_kernel_steps", kernel.kernel_steps)
     with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
         learned = RUNS["double"](keys(5), 6, path="kernel")
-    assert_same_run(learned, RUNS["double"](keys(5), 6))
+    assert_same_run(learned, RUNS["double"](keys(5), 6, path="scan"))
     assert "RACE" not in "".join(capfd.readouterr())
 
 
@@ -128,19 +192,3 @@ def test_a_last_bit_can_send_a_greedy_run_another_way():
         return parted.mean()
 
     assert differing(1.0) == 0 < differing(0.3) < 0.1
-
-
-def test_the_device_decides():
-    assert RUNS["store"](keys(2), 5, path="auto").path == ("scan" if kernel.device_obstacle() else "kernel")
-
-
-@pytest.mark.skipif(kernel.device_obstacle() is not None, reason="There is no GPU that runs the kernel.")
-@pytest.mark.parametrize("name", RUNS)
-@pytest.mark.parametrize("seeds", [6, 1024])
-def test_on_a_gpu(name, seeds):
-    assert_same_run(RUNS[name](keys(seeds), 200, path="kernel"), RUNS[name](keys(seeds), 200))
-    # Without a greedy choice, no last bit can send a run another way.
-    long_runs = (
-        jaxmdp.q_learning(keys(seeds), STORE, 20_000, exploration=1.0, path=p) for p in ("kernel", "scan")
-    )
-    assert_allclose(*(np.asarray(run.q_values) for run in long_runs), rtol=1e-4)

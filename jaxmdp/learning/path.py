@@ -1,0 +1,78 @@
+"""Choosing between the scan and the GPU kernel. The choice depends on the device and on the step's code alone."""
+
+import functools
+import warnings
+from typing import Any
+
+import jax
+
+from jaxmdp.arrays import is_traced
+from jaxmdp.learning.result import LearningState
+from jaxmdp.learning.step import Learner
+
+PATHS = ("auto", "scan", "kernel")
+# Mosaic GPU needs Hopper or Blackwell.
+_COMPUTE_CAPABILITIES = ("9.", "10.")
+_REMEMBERED_PROGRAMS = 1024
+# Counted from the warning: this module twice, `run_learner`, the public learner, and its caller.
+_USERS_FRAME = 5
+
+
+def choose_path(path: str, learner: Learner, state: LearningState) -> str:
+    if path == "scan":
+        return path
+    device = _device_of(state.steps)
+    obstacle = device_obstacle(device)
+    if obstacle is None:
+        agent = _shapes(state.agent, state.steps.ndim)
+        leaves, structure = jax.tree.flatten((_shapes(learner, 0), agent))
+        obstacle = program_obstacle(structure, tuple(leaves), device)
+    if obstacle and path == "kernel":
+        raise ValueError(f'The kernel cannot run this: {obstacle}. With path="auto" it takes the scan.')
+    return "scan" if obstacle else "kernel"
+
+
+def device_obstacle(device: Any) -> str | None:
+    if device.platform == "gpu" and str(getattr(device, "compute_capability", "")).startswith(
+        _COMPUTE_CAPABILITIES
+    ):
+        return None
+    return f"it needs an NVIDIA Hopper or Blackwell GPU, and the device is {device.device_kind}"
+
+
+@functools.lru_cache(_REMEMBERED_PROGRAMS)
+def program_obstacle(structure: Any, leaves: tuple[jax.ShapeDtypeStruct, ...], device: Any) -> str | None:
+    """Why the kernel cannot take this step, or cannot be trusted with it. The second is worth a warning."""
+    learner, agent = jax.tree.unflatten(structure, leaves)
+    # Mosaic GPU is experimental and changes between versions of JAX, so any failure of it means the scan.
+    try:
+        # Importing Pallas takes longer than importing all the rest.
+        from jaxmdp.learning import audit, kernel
+
+        # This runs at once, even while the user's `jit` is tracing.
+        with jax.core.eval_context(), jax.default_device(device):
+            if obstacle := kernel.obstacle(learner, agent):
+                return obstacle
+            fault = audit.disagreement(learner, agent)
+    except Exception as error:
+        fault = f"it failed to compile or run ({type(error).__name__}: {str(error).strip()[:500]})"
+    if fault:
+        warnings.warn(
+            f"jaxmdp does not use its GPU kernel for this learner on JAX {jax.__version__}, because {fault}. "
+            'The scan gives right results, more slowly. Pass path="scan" to skip this check.',
+            RuntimeWarning,
+            stacklevel=_USERS_FRAME,
+        )
+    return fault
+
+
+def _device_of(x: jax.Array) -> Any:
+    """One of this process's devices that holds `x`, or the default device if `x` is traced."""
+    if is_traced(x):
+        with jax.core.eval_context():
+            x = jax.device_put(0)
+    return min(x.sharding.addressable_devices, key=lambda device: device.id)
+
+
+def _shapes(tree: Any, skipped_axes: int) -> Any:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[skipped_axes:], x.dtype), tree)

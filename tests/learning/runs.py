@@ -1,0 +1,32 @@
+"""A run of each learner that the kernel takes."""
+
+import jax
+import jax.numpy as jnp
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxmdp
+from tests.support import random_policy, random_problem
+
+STORE = jaxmdp.problems.retail_store(discount=0.95)
+PROBLEM = random_problem()
+EPISODIC = PROBLEM.build("sparse")
+RUNS = {
+    "store": lambda *a, **k: jaxmdp.q_learning(a[0], STORE, a[1], **k),
+    "double": lambda *a, **k: jaxmdp.double_q_learning(
+        a[0], EPISODIC, a[1], average=True, episode_limit=7, **k
+    ),
+    "sarsa": lambda *a, **k: jaxmdp.sarsa(a[0], EPISODIC, a[1], record=jnp.max, record_every=15, **k),
+    "expected_sarsa": lambda *a, **k: jaxmdp.expected_sarsa(a[0], EPISODIC, a[1], **k),
+    "learn": lambda *a, **k: jaxmdp.learn(
+        a[0], PROBLEM.build("dense"), a[1], rule=lambda t: t.reward + 0.5 * t.next_q_values.max(), **k
+    ),
+    "td": lambda *a, **k: jaxmdp.td_evaluation(
+        a[0], EPISODIC, random_policy(PROBLEM, stochastic=True), a[1], **k
+    ),
+}
+
+
+def assert_same_run(first, second):
+    # A compiler may fuse a multiplication and an addition in one program and not in the other.
+    assert_array_equal(first.visits, second.visits)
+    jax.tree.map(lambda x, y: assert_allclose(x, y, rtol=1e-5, atol=1e-5), first.state, second.state)
