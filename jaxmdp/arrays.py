@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend import core
 
 T = TypeVar("T")
 
@@ -15,6 +16,8 @@ MAX_INT32 = 2**31 - 1
 _SUM_WIDTH = 8
 _FOLDABLE = 1024
 _SHORT_ROW, _LONG_ROW, _SEARCHED_BLOCK = 8, 32, 16
+with jax.core.eval_context():
+    _EAGER = core.get_opaque_trace_state()
 
 
 def float_type() -> np.dtype:
@@ -37,6 +40,11 @@ def is_abstract(tree: Any) -> bool:
     """Whether its numbers are unknown, as under `jit` or `vmap`. Under plain `grad` they are traced, but known."""
     traced = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.core.Tracer)]
     return bool(traced) and is_traced(lax.stop_gradient(traced))
+
+
+def is_tracing() -> bool:
+    """Whether a compiled call that is made now will be traced, even if its arguments are concrete."""
+    return core.get_opaque_trace_state() != _EAGER
 
 
 def on_cpu() -> bool:
@@ -178,6 +186,13 @@ def kahan_add(total: Array, remainder: Array, term: Array) -> tuple[Array, Array
     term += remainder
     new_total = total + term
     return new_total, term - (new_total - total)
+
+
+def two_sum(x: Array, y: Array) -> tuple[Array, Array]:
+    """The rounded sum, and exactly what the rounding took (Knuth)."""
+    total = x + y
+    from_y = total - x
+    return total, (x - (total - from_y)) + (y - from_y)
 
 
 def sum_depth(length: int) -> int:

@@ -1,5 +1,6 @@
 """Branches, loops and whole solves that stay cheap under `vmap`."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -13,15 +14,49 @@ T = TypeVar("T")
 
 # The entries that a block of a batch may work on. An element with more than the second is faster alone.
 _CACHE_ENTRIES, _LARGE_ELEMENT = 2**19, 2**15
+# Even, and a divisor of the block of Anderson acceleration.
+_GPU_SWEEPS = 6
 
 
-def when(condition: Array, update: Callable[[T], T], value: T) -> T:
+def select(condition: Array, if_true: T, if_false: T) -> T:
+    return jax.tree.map(lambda x, y: jnp.where(condition, x, y), if_true, if_false)
+
+
+def when(condition: Array | bool, update: Callable[[T], T], value: T) -> T:
     """`update(value)` if the condition holds. Unlike `cond`, free under `vmap` if it holds nowhere."""
+    if isinstance(condition, bool):
+        return update(value) if condition else value
+    return lax.cond(batch_max(condition), lambda x: select(condition, update(x), x), lambda x: x, value)
 
-    def apply(value: T) -> T:
-        return jax.tree.map(lambda new, old: jnp.where(condition, new, old), update(value), value)
 
-    return lax.cond(batch_max(condition), apply, lambda value: value, value)
+def sweeps_in_a_block() -> int:
+    """A GPU waits for the host to read a loop's condition, which takes as long as several small sweeps."""
+    return 1 if on_cpu() else _GPU_SWEEPS
+
+
+@jax.named_scope("jaxmdp.sweeps")
+def repeat(
+    step: Callable[[T], T], value: T, count: Array | int, done: Callable[[T], Array] | None = None
+) -> T:
+    """Takes `count` steps, or fewer if `done`, which is asked once for each block of them."""
+    if isinstance(count, int) and done is None:
+        return lax.fori_loop(0, count, lambda _, x: step(x), value)
+    block = sweeps_in_a_block()
+
+    def goes_on(carry: tuple[Array, T]) -> Array:
+        return (carry[0] < count) & (True if done is None else ~done(carry[1]))
+
+    def take_step(_: Any, carry: tuple[Array, T]) -> tuple[Array, T]:
+        taken, value = carry
+        return taken + 1, step(value) if block == 1 else select(taken < count, step(value), value)
+
+    # A gather cannot write over its input. Two steps in a turn swap two buffers, where one would copy.
+    body = (
+        functools.partial(take_step, 0)
+        if block == 1
+        else functools.partial(lax.fori_loop, 0, block, take_step, unroll=2)
+    )
+    return lax.while_loop(goes_on, body, (jnp.int32(0), value))[1]
 
 
 @jax.custom_batching.custom_vmap

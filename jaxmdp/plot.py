@@ -123,7 +123,7 @@ def convergence(
     solution: jaxmdp.Solution, *, exact: Any = None, ax: Axes | None = None, **style: Any
 ) -> Axes:
     """The largest distance of each row of `solution.history` from `exact`, by default `solution.values`."""
-    if not len(solution.history):
+    if solution.history is None:
         raise ValueError("This solution has no history. Solve with history=n.")
     ax = _axes(ax)
     errors = np.abs(

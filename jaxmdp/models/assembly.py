@@ -52,7 +52,7 @@ def assemble(storage: Storage, summary: RowSummary, masks: Masks) -> tuple[dict[
         "rewards": jnp.where(live, finite_part(summary.rewards), 0),
         "allowed": allowed,
         "terminal": terminal,
-        "cancellation": jnp.where(live, summary.cancellation, 0).max(),
+        "cancellation": jnp.where(live, summary.cancellation, 0).max(1),
         "declared_allowed": masks.allowed,
     }
     return fields, faults

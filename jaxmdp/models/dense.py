@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import choose_rows, compiled, float_type, split_last_axis
+from jaxmdp.arrays import choose_rows, compiled, contract, float_type, split_last_axis
 from jaxmdp.inputs import as_floats
 from jaxmdp.models.assembly import Masks, assemble, build_model
 from jaxmdp.models.categorical import categorical
@@ -18,7 +18,7 @@ from jaxmdp.models.mdp import MDP
 from jaxmdp.models.options import arrange, as_rewards, as_table
 from jaxmdp.models.rebuilding import rebuild_tables
 from jaxmdp.models.rows import RowSummary, average_rewards, by_outcome, finite_part, normalise
-from jaxmdp.models.storage import RowFunction, Storage, TableSampler
+from jaxmdp.models.storage import RowFunction, Storage, TableSampler, Terms
 from jaxmdp.pytrees import pytree, static
 
 _FLOAT32_BLOCK = 128
@@ -64,6 +64,14 @@ class DenseStorage(Storage):
         pieces = self.blocks.reshape(num_blocks, -1, width), split_last_axis(values, num_blocks, _REGISTER)
         partial_sums = product(*pieces, (((2,), (1,)), ((0,), (0,)))).reshape(num_blocks, *pairs)
         return lax.optimization_barrier(partial_sums).sum(0)
+
+    def expect_terms(self, terms: Terms, states: Array) -> tuple[Array, ...]:
+        num_blocks, _, _, width = self.blocks.shape
+        successors = jnp.minimum(jnp.arange(num_blocks * width, dtype=jnp.int32), self.num_states - 1)
+        found = terms(successors.reshape(num_blocks, 1, width), states[None, :, None])
+        return tuple(
+            lax.optimization_barrier(contract("bsaw,bsw->bsa", self.blocks, x)).sum(0) for x in found
+        )
 
     def map_rows(self, function: RowFunction) -> Any:
         matrix = self.matrix()

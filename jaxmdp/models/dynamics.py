@@ -137,8 +137,11 @@ def group_size(pairs: Pairs) -> int:
     return max(2, _CPU_MIN_OUTCOMES // math.prod(pairs.shape)) if on_cpu() else _GPU_EVENTS
 
 
-def add_terms(total: Array, term: Callable[..., Array], *group: Array) -> Array:
-    """Adds `term` of each event of a group. Written out, a few fuse into one pass along the states."""
+def add_terms(
+    totals: tuple[Array, ...], terms: Callable[..., list[Array]], *group: Array
+) -> tuple[Array, ...]:
+    """Adds the `terms` of each event of a group. Written out, a few fuse into one pass along the states."""
     if len(group[0]) > UNROLLED_EVENTS:
-        return total + jax.vmap(term)(*group).sum(0)
-    return sum((term(*(x[i] for x in group)) for i in range(len(group[0]))), total)
+        return tuple(total + x.sum(0) for total, x in zip(totals, jax.vmap(terms)(*group)))
+    by_event = (terms(*(x[i] for x in group)) for i in range(len(group[0])))
+    return tuple(sum(xs, total) for total, *xs in zip(totals, *by_event))

@@ -5,25 +5,29 @@ import functools
 import math
 from collections.abc import Callable
 from types import MappingProxyType
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import add_at, lookup, partial_jvp, stand_in, take
+from jaxmdp.arrays import add_at, lookup, on_cpu, partial_jvp, stand_in, take
 from jaxmdp.models.categorical import Categorical, categorical, cumulative_table
 from jaxmdp.models.dynamics import UNROLLED_EVENTS, Dynamics, Groups, Pairs, add_terms, group_size
 from jaxmdp.models.mdp import MDP
 from jaxmdp.models.padded import SparseStorage
 from jaxmdp.models.rows import average_rewards, normalise, safe_indices
-from jaxmdp.models.storage import RowFunction, Sampler, Storage
+from jaxmdp.models.storage import RowFunction, Sampler, Storage, Terms
 from jaxmdp.pytrees import pytree
+
+T = TypeVar("T")
 
 # Up to this many outcomes, reading a table beats calling `step` again. So it does for rows this short.
 _MAX_TABLE, _SHORT_ROW = 2**22, 4
 # The most outcomes that a solve keeps, of the whole model or of one policy.
 _MAX_KEPT = 2**25
+# A GPU takes this many outcomes in less time than the host takes to ask it which to skip.
+_MAX_UNSKIPPED = 2**24
 
 
 @pytree
@@ -52,10 +56,10 @@ class EventStorage(Storage):
 
     def map_rows(self, function: RowFunction) -> Any:
         return self._map_given_rows(
-            lambda successors, given, rewards: function(successors, normalise(given)[0], rewards)
+            lambda _, successors, given, rewards: function(successors, normalise(given)[0], rewards)
         )
 
-    def _map_given_rows(self, function: RowFunction) -> Any:
+    def _map_given_rows(self, function: Callable[[Array, Array, Array, Array], Any]) -> Any:
         # The user's functions may give NaN for a pair that does not count, which no mask afterwards would
         # keep out of a derivative. Such a pair borrows the numbers of one that counts.
         dynamics = self.dynamics
@@ -66,7 +70,7 @@ class EventStorage(Storage):
             live = lookup(self.live, state, action)
             pair = jnp.where(live, state, spare_state), jnp.where(live, action, spare_action)
             successors = safe_indices(dynamics.outcomes(state, action)[0], dynamics.num_states)
-            return function(successors, dynamics.chances(*pair), dynamics.outcomes(*pair)[1])
+            return function(state, successors, dynamics.chances(*pair), dynamics.outcomes(*pair)[1])
 
         return dynamics.map_pairs(row, self._pairs)
 
@@ -74,7 +78,7 @@ class EventStorage(Storage):
     def _pairs(self) -> Pairs:
         return self.dynamics.pairs(self.states, self.actions)
 
-    def _fold(self, add: Callable[..., Array], total: Array) -> Array:
+    def _fold(self, add: Callable[..., T], total: T) -> T:
         """Folds `add(total, successors_of, chances, events)` over groups of events that all pairs share."""
         groups = self.groups or self.dynamics.group_events(group_size(self._pairs))
         kept: Any = () if groups.successors is None else groups.successors
@@ -87,15 +91,25 @@ class EventStorage(Storage):
         )
 
     def expect(self, values: Array) -> Array:
+        return self.expect_terms(lambda successors, _: (take(values, successors),), self._pairs.states)[0]
+
+    def expect_terms(self, terms: Terms, states: Array) -> tuple[Array, ...]:
         if not self.dynamics.shares_probabilities:
             return self._map_given_rows(
-                lambda successors, given, _: _weighted_mean(take(values, successors), given)
+                lambda state, successors, given, _: tuple(
+                    _weighted_mean(x, given) for x in terms(successors, state)
+                )
             )
 
-        def add(total: Array, successors_of: Callable[[Array], Array], *group: Array) -> Array:
-            return add_terms(total, lambda chance, event: chance * take(values, successors_of(event)), *group)
+        def add(totals: tuple[Array, ...], successors_of: Callable[[Array], Array], *group: Array) -> Any:
+            return add_terms(
+                totals,
+                lambda chance, event: [chance * x for x in terms(successors_of(event), states[None])],
+                *group,
+            )
 
-        return self._fold(add, jnp.zeros(self._pairs.shape[::-1], values.dtype)).T
+        zeros = (jnp.zeros(self._pairs.shape[::-1], x.dtype) for x in jax.eval_shape(terms, states, states))
+        return tuple(total.T for total in self._fold(add, tuple(zeros)))
 
     def spread(self, weights: Array, values: Array) -> Array:
         if not self.dynamics.shares_probabilities:
@@ -126,6 +140,8 @@ class EventStorage(Storage):
         if not self.can_skip:
             # Probabilities of a pair's own are the dear part of a row, and no loop over events shares them.
             return self.tabulate() if math.prod(pairs.shape) * self.num_outcomes <= _MAX_KEPT else self
+        if not on_cpu() and math.prod(pairs.shape) * self.num_outcomes <= _MAX_UNSKIPPED:
+            return self if self.actions is None else self.tabulate()
         # A policy is swept many times, so the successors of its likeliest events are worth keeping.
         size = max(group_size(pairs), UNROLLED_EVENTS)
         room = 0 if self.actions is None else _MAX_KEPT // (size * dynamics.num_states)

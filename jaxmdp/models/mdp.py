@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmdp.arrays import is_traced, pick, row_sum, unit_roundoff
+from jaxmdp.arrays import is_traced, pick, row_sum, take, unit_roundoff
 from jaxmdp.memory import require_memory
 from jaxmdp.models.checks import Names
 from jaxmdp.models.options import as_discount, as_names, as_start, is_discount, is_one
@@ -44,7 +44,7 @@ class MDP:
     terminal: Array
     discount: Array
     discount_remainder: Array  # what rounding took from a concrete discount
-    cancellation: Array  # the largest `RowSummary.cancellation`
+    cancellation: Array  # [S]: the largest `RowSummary.cancellation` of each state
     declared_allowed: Array | None  # `allowed` as it was passed, before -inf rewards narrowed it
     start: Array | None  # `initial` as a state or a distribution
     rows_valid: Array
@@ -178,7 +178,7 @@ class MDP:
     def paying(self, rewards: Array) -> "MDP":
         """For planning alone: the same transitions with other expected rewards, unchecked."""
         return dataclasses.replace(
-            self, rewards=rewards, cancellation=jnp.zeros((), self.dtype), repriced=True
+            self, rewards=rewards, cancellation=jnp.zeros_like(self.cancellation), repriced=True
         )
 
     def coarsened(self, mass: Array | float) -> "MDP":
@@ -188,6 +188,21 @@ class MDP:
         """The expected next value `[S, A]`, 0 where the row does not count."""
         return jnp.where(self.live, self.storage.expect(values), 0)
 
+    def expect_change(self, values: Array, remainder: Array, resolution: float) -> tuple[Array, Array]:
+        """`[S, A]`: the expected change of `values + remainder` in one step, and of its size.
+
+        The size counts a move to another state as at least `resolution` times the value.
+        """
+        least = resolution * jnp.abs(values)
+
+        def terms(successors: Array, states: Array) -> tuple[Array, Array]:
+            step = take(values, successors) - take(values, states)
+            size = jnp.where(successors == states, 0, jnp.abs(step) + take(least, states))
+            return step + (take(remainder, successors) - take(remainder, states)), size
+
+        change, size = self.storage.expect_terms(terms, jnp.arange(self.num_states, dtype=jnp.int32))
+        return jnp.where(self.live, change, 0), jnp.where(self.live, size, 0)
+
     def follow(self, policy: Array) -> "Chain":
         """The Markov chain of a checked policy."""
         if policy.ndim == 2:
@@ -195,7 +210,7 @@ class MDP:
         weights = pick(self.live, policy)[:, None].astype(self.dtype) if self.episodic else None
         return Chain(self.storage.restrict(policy), weights)
 
-    def backup_error(self, values_size: Array, q_size: Array) -> Array:
+    def backup_error(self, values_size: Array | float, q_size: Array | float) -> Array:
         """Bounds the rounding of `rewards + discount * expect(v) - v`, that of the inputs included.
 
         It holds for entries with `|v| <= values_size` and `|q| <= q_size`, so a huge penalty on an action
@@ -210,7 +225,7 @@ class MDP:
 
     @property
     def reward_error(self) -> Array:
-        """The rounding left in an expected reward whose outcomes cancel."""
+        """`[S]`: the rounding left in an expected reward whose outcomes cancel."""
         return unit_roundoff(self.dtype) * self.roundings.reward * self.cancellation
 
     def __repr__(self) -> str:
@@ -244,7 +259,15 @@ class Chain:
         return self.num_actions * self.storage.num_outcomes
 
     def expect(self, values: Array) -> Array:
-        expected = self.storage.expect(values)
+        return self._average(self.storage.expect(values))
+
+    def expect_change(self, values: Array) -> Array:
+        states = jnp.arange(len(values), dtype=jnp.int32)
+        return self._average(
+            *self.storage.expect_terms(lambda t, s: (take(values, t) - take(values, s),), states)
+        )
+
+    def _average(self, expected: Array) -> Array:
         return expected[:, 0] if self.weights is None else row_sum(self.weights * expected)
 
     def spread(self, mass: Array) -> Array:

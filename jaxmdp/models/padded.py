@@ -1,5 +1,6 @@
 """Sparse models that store the same number of successors for each state and action."""
 
+from collections.abc import Callable
 from types import MappingProxyType
 from typing import Any
 
@@ -16,7 +17,7 @@ from jaxmdp.models.mdp import MDP
 from jaxmdp.models.options import arrange, as_rewards, as_table
 from jaxmdp.models.rebuilding import rebuild_tables
 from jaxmdp.models.rows import average_rewards, by_outcome, finite_part, safe_indices, summarise
-from jaxmdp.models.storage import RowFunction, Storage, TableSampler
+from jaxmdp.models.storage import RowFunction, Storage, TableSampler, Terms
 from jaxmdp.pytrees import pytree
 
 _UNROLL = 16
@@ -54,19 +55,28 @@ class SparseStorage(Storage):
         return min(self.num_outcomes, _UNROLL + self.num_outcomes // _UNROLL)
 
     def expect(self, values: Array) -> Array:
+        return self._sum(lambda successors: (take(values, successors),))[0]
+
+    def expect_terms(self, terms: Terms, states: Array) -> tuple[Array, ...]:
+        return self._sum(lambda successors: terms(successors, states[:, None]))
+
+    def _sum(self, terms: Callable[[Array], tuple[Array, ...]]) -> tuple[Array, ...]:
         # Written out, the few terms fuse into one pass; a reduction would store them all first.
-        def total(first: Any, count: int) -> Array:
+        def totals(first: Any, count: int) -> tuple[Array, ...]:
             successors = lax.dynamic_slice_in_dim(self.successors, first, count)
             probabilities = lax.dynamic_slice_in_dim(self.probabilities, first, count)
-            terms = [probabilities[k] * take(values, successors[k]) for k in range(count)]
-            return sum(terms[1:], terms[0])
+            weighted = ([probabilities[k] * x for x in terms(successors[k])] for k in range(count))
+            return tuple(sum(xs[1:], xs[0]) for xs in zip(*weighted))
+
+        def add_group(sums: tuple[Array, ...], first: Array) -> tuple[tuple[Array, ...], None]:
+            return tuple(map(jnp.add, sums, totals(first, _UNROLL))), None
 
         groups, last = divmod(self.num_outcomes - 1, _UNROLL)
-        tail = total(groups * _UNROLL, last + 1)
+        sums = totals(groups * _UNROLL, last + 1)
         if groups:
-            tail = lax.scan(lambda s, k: (s + total(k, _UNROLL), None), tail, _UNROLL * jnp.arange(groups))[0]
+            sums = lax.scan(add_group, sums, _UNROLL * jnp.arange(groups))[0]
         # XLA would otherwise repeat the sum for each of its users, and store every gather to do so.
-        return lax.optimization_barrier(tail)
+        return lax.optimization_barrier(sums)
 
     def map_rows(self, function: RowFunction) -> Any:
         successors, probabilities, rewards = self.tables()

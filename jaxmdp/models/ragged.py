@@ -1,5 +1,6 @@
 """Sparse models whose rows differ in length. The few long rows are kept apart, so that they pad no others."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +17,7 @@ from jaxmdp.models.checks import Fault, checked
 from jaxmdp.models.mdp import MDP
 from jaxmdp.models.padded import SparseStorage, padded
 from jaxmdp.models.rows import by_outcome, safe_indices, summarise
-from jaxmdp.models.storage import RowFunction, Sampler, Storage
+from jaxmdp.models.storage import RowFunction, Sampler, Storage, Terms
 from jaxmdp.pytrees import pytree
 
 # Long rows share a table with others that are up to this many times as long.
@@ -57,9 +58,17 @@ class RaggedStorage(Storage):
         return max(self.short.roundings, *(1 + sum_depth(rows.successors.shape[-1]) for rows in self.long))
 
     def expect(self, values: Array) -> Array:
-        expected = self.short.expect(values)
-        for rows in self.long:
-            sums = accurate_sum(rows.probabilities * take(values, rows.successors))
+        return self._add_long(
+            self.short.expect(values), [take(values, rows.successors) for rows in self.long]
+        )
+
+    def expect_terms(self, terms: Terms, states: Array) -> tuple[Array, ...]:
+        long = zip(*(terms(rows.successors, rows.states[:, None]) for rows in self.long))
+        return tuple(map(self._add_long, self.short.expect_terms(terms, states), long))
+
+    def _add_long(self, expected: Array, terms: Sequence[Array]) -> Array:
+        for rows, term in zip(self.long, terms):
+            sums = accurate_sum(rows.probabilities * term)
             expected = expected.at[rows.states, rows.actions].add(sums, mode="drop")
         return expected
 

@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxmdp.models.mdp import MDP, require_model
 from jaxmdp.models.ragged import RaggedStorage
-from jaxmdp.models.storage import RowFunction, Sampler, Storage
+from jaxmdp.models.storage import RowFunction, Sampler, Storage, Terms
 from jaxmdp.pytrees import pytree, static
 
 _AXIS = "states"
@@ -60,6 +60,12 @@ class ShardedStorage(Storage):
     def expect(self, values: Array) -> Array:
         expected = self._on_each_device(type(self.rows).expect, _SPLIT, (values, _COPIED))
         return lax.with_sharding_constraint(expected[: self.num_states], NamedSharding(self.mesh, _SPLIT))
+
+    def expect_terms(self, terms: Terms, states: Array) -> tuple[Array, ...]:
+        found = self._on_each_device(
+            lambda rows, own: rows.expect_terms(terms, own), _SPLIT, (states, _SPLIT)
+        )
+        return tuple(x[: self.num_states] for x in found)
 
     def spread(self, weights: Array, values: Array) -> Array:
         weights = jnp.pad(weights, ((0, -len(weights) % self.mesh.size), (0, 0)))

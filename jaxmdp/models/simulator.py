@@ -35,7 +35,7 @@ class SimulatorStorage(Storage):
             "or monte_carlo. To plan, describe the randomness with from_events."
         )
 
-    expect = map_rows = restrict = matrix = dense_rewards = _refuse
+    expect = expect_terms = map_rows = restrict = matrix = dense_rewards = _refuse
 
     def rebuild(self, **arguments: Any) -> MDP:
         return _build(self, **arguments)

@@ -13,6 +13,8 @@ from jaxmdp.models.categorical import Categorical
 from jaxmdp.pytrees import pytree
 
 RowFunction = Callable[[Array, Array, Array], Any]
+# From successors and the states that they follow, entry by entry, to a tuple of arrays.
+Terms = Callable[[Array, Array], tuple[Array, ...]]
 
 
 class Sampler(Protocol):
@@ -48,6 +50,10 @@ class Storage(abc.ABC):
     @abc.abstractmethod
     def expect(self, values: Array) -> Array:
         """The expected next value, `[S, A]`. Linear in `values`."""
+
+    @abc.abstractmethod
+    def expect_terms(self, terms: Terms, states: Array) -> tuple[Array, ...]:
+        """The expectation `[S, A]` of each of the terms, rounded like `expect`. The rows are those of `states`."""
 
     def spread(self, weights: Array, values: Array) -> Array:
         """The transpose of `expect`: where weights `[S, A]` land, shaped like `values`."""

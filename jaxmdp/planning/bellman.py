@@ -26,19 +26,15 @@ def bellman(mdp: MDP, values: Any) -> Array:
 
 @compiled
 def _bellman(mdp: MDP, values: Array, valid: Array) -> Array:
-    return backup(mdp, reward_table(mdp), values) * jnp.where(mdp.valid & valid, 1, jnp.nan)
-
-
-def reward_table(mdp: MDP) -> Array:
-    return mask_forbidden(mdp, mdp.rewards)
+    return backup(mdp, values) * jnp.where(mdp.valid & valid, 1, jnp.nan)
 
 
 def mask_forbidden(mdp: MDP, table: Array) -> Array:
     return jnp.where(mdp.allowed, table, -jnp.inf)
 
 
-def backup(mdp: MDP, table: Array, values: Array) -> Array:
-    return table + mdp.discount * mdp.expect(values)
+def backup(mdp: MDP, values: Array) -> Array:
+    return mask_forbidden(mdp, mdp.rewards + mdp.discount * mdp.expect(values))
 
 
 def as_values(mdp: MDP, values: Any, argument: str) -> tuple[Array, Array]:

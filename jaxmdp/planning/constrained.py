@@ -9,8 +9,8 @@ from jax import Array
 from jaxmdp.arrays import is_traced
 from jaxmdp.inputs import as_array, as_floats, require_shape
 from jaxmdp.models.mdp import MDP, require_model
+from jaxmdp.planning.criteria.constrained import solve_by_mixing, solve_paying, solve_whole
 from jaxmdp.planning.occupancy import occupancy
-from jaxmdp.planning.programs import solve_by_mixing, solve_paying, solve_whole
 from jaxmdp.planning.solution import SolveError
 
 # The time of the whole program grows faster than the cube of the states.

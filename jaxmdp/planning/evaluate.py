@@ -4,8 +4,10 @@ from typing import Any
 
 from jaxmdp.models.mdp import MDP, require_model
 from jaxmdp.models.policies import as_policy
-from jaxmdp.planning.fixed_point import find_fixed_point
-from jaxmdp.planning.policy_step import PolicyStep
+from jaxmdp.planning.engine.choice import Choice
+from jaxmdp.planning.engine.controls import Controls, as_temperature
+from jaxmdp.planning.engine.methods import PolicyStep
+from jaxmdp.planning.engine.solver import find_fixed_point
 from jaxmdp.planning.solution import Solution
 
 
@@ -37,17 +39,7 @@ def evaluate(
         3.34
     """
     require_model(mdp)
-    method = PolicyStep(evaluation)
-    policy, valid = as_policy(mdp, policy)
-    return find_fixed_point(
-        mdp,
-        method,
-        policy=policy,
-        valid=valid,
-        initial_values=initial_values,
-        temperature=temperature,
-        tol=tol,
-        max_iterations=max_iterations,
-        strict=strict,
-        progress=progress,
-    )
+    method, (actions, valid) = PolicyStep(evaluation), as_policy(mdp, policy)
+    controls = Controls.of(mdp, initial_values, tol, max_iterations, valid)
+    choice = Choice(actions, as_temperature(temperature))
+    return find_fixed_point(mdp, method, choice, controls, strict=strict, progress=progress)

@@ -7,16 +7,24 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import compiled, computed_once, magnitude
+from jaxmdp.arrays import compiled, computed_once, magnitude, unit_roundoff
+from jaxmdp.batching import when
 from jaxmdp.inputs import as_count
 from jaxmdp.memory import require_memory
 from jaxmdp.models.mdp import MDP, require_model
-from jaxmdp.planning.bellman import as_values, backup, reward_table
-from jaxmdp.planning.choice import Choice
-from jaxmdp.planning.failure import nan_unless, policy_if
-from jaxmdp.planning.fixed_point import Controls, as_temperature, run_solver, screen
-from jaxmdp.planning.outcome import first_of
+from jaxmdp.planning.bellman import as_values, backup
+from jaxmdp.planning.engine.choice import Choice
+from jaxmdp.planning.engine.controls import Controls, admit, as_temperature
+from jaxmdp.planning.engine.failure import nan_unless, policy_if
+from jaxmdp.planning.engine.outcome import first_of
+from jaxmdp.planning.engine.solver import run_solver
 from jaxmdp.planning.solution import Solution, Status
+
+# The values are as accurate either way. A bound for each state costs two more passes, so it is worked out only
+# where some first value is this many times smaller than the largest.
+_ONE_SIZE = 1000
+# Covers the products of roundings, which the account leaves out.
+_SLACK = 1.01
 
 
 def solve_finite_horizon(
@@ -52,41 +60,57 @@ def solve_finite_horizon(
 def _induct(
     mdp: MDP, choice: Choice, controls: Controls, *, horizon: int, keep_q_values: bool, strict: bool
 ) -> Solution:
-    refusal, mdp, choice = screen(mdp, choice, controls, True)
-    rewards = reward_table(mdp)
+    mdp, choice, controls = admit(mdp, choice, controls)
 
     # Checkpointed, so that a derivative keeps one vector of values for each stage.
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def stage(later: Array, _: None) -> tuple[Array, Any]:
-        q = computed_once(lambda: backup(mdp, rewards, later), rewards)
+        q = computed_once(lambda: backup(mdp, later), mdp.rewards)
         values = choice.values(mdp, q)
         return values, (values, q if keep_q_values else None, choice.log_policy(mdp, q), choice.act(mdp, q))
 
     assert controls.start is not None
     values, q, log_policy, policy = lax.scan(stage, controls.start, length=horizon, reverse=True)[1]
     values = jnp.concatenate([values, controls.start[None]])
-    bound = _error_bound(*lax.stop_gradient((mdp, choice, values)), horizon)
+    bounds, refusal = _error_bounds(*lax.stop_gradient((mdp, choice, values))), controls.refusal
+    bound = magnitude(bounds)
     status = first_of((refusal != Status.CONVERGED, refusal), (~jnp.isfinite(bound), Status.NOT_FINITE))
     usable = status == Status.CONVERGED
     values, q, log_policy = nan_unless(usable, (values, q, log_policy))
-    policy = policy_if(usable, policy)
-    history = jnp.zeros((0, mdp.num_states), mdp.dtype)
     return Solution(
-        values,
-        q,
-        policy,
-        jnp.where(usable, bound, jnp.inf),
-        usable,
-        status,
-        jnp.int32(horizon),
-        history,
-        log_policy,
+        values=values,
+        q_values=q,
+        policy=policy_if(usable, policy),
+        error_bound=jnp.where(usable, bound, jnp.inf),
+        error_bounds=jnp.broadcast_to(jnp.where(usable, bounds, jnp.inf), values.shape),
+        converged=usable,
+        status=status,
+        iterations=jnp.int32(horizon),
+        history=None,
+        log_policy=log_policy,
     )
 
 
-def _error_bound(mdp: MDP, choice: Choice, values: Array, horizon: int) -> Array:
+def _error_bounds(mdp: MDP, choice: Choice, values: Array) -> Array:
     """Each stage adds its rounding to the discounted error of the next."""
-    size = magnitude(values)
+    size, roundoff = magnitude(values), unit_roundoff(mdp.dtype)
     q_size, choice_error = choice.rounding(mdp, mdp.rewards, size)
-    each_stage = mdp.backup_error(size, q_size) + choice_error * q_size + mdp.reward_error
-    return 1.01 * each_stage * jnp.minimum(horizon, 1 / mdp.complement)
+    each_stage = mdp.backup_error(size, q_size) + choice_error * q_size + mdp.reward_error.max()
+    overall = _SLACK * each_stage * jnp.minimum(len(values) - 1, 1 / mdp.complement) + roundoff * size
+
+    def stage(later_errors: Array, later: Array) -> tuple[Array, Array]:
+        q, inherited = backup(mdp, later), later_errors + 2 * mdp.backup_error(jnp.abs(later), 0.0)
+        now = choice.values(mdp, q)
+        # This backup may round differently from the one that made the values, so both roundings count.
+        own = 2 * mdp.backup_error(0.0, jnp.abs(jnp.where(mdp.allowed, q, 0)))
+        highest = (q - now[:, None]) + (own + mdp.expect(inherited) * mdp.discount)
+        errors = choice.values(mdp, highest) + 3 * choice_error * choice.rounding(mdp, q, now)[0]
+        errors = (1 + mdp.backup_error(1.0, 0.0)) * errors + mdp.reward_error
+        return errors, errors
+
+    def by_state(_: Array) -> Array:
+        last = roundoff * jnp.abs(values[-1])
+        return jnp.concatenate([lax.scan(stage, last, values[1:], reverse=True)[1], last[None]])
+
+    mixed = jnp.isfinite(size) & (~mdp.terminal & (_ONE_SIZE * jnp.abs(values[0]) < size)).any()
+    return when(mixed, by_state, jnp.full_like(values, overall))

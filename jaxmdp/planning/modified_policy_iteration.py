@@ -4,8 +4,10 @@ from typing import Any
 
 from jaxmdp.inputs import as_count
 from jaxmdp.models.mdp import MDP, require_model
-from jaxmdp.planning.fixed_point import find_fixed_point
-from jaxmdp.planning.policy_step import PolicyStep
+from jaxmdp.planning.engine.choice import Choice
+from jaxmdp.planning.engine.controls import Controls
+from jaxmdp.planning.engine.methods import PolicyStep
+from jaxmdp.planning.engine.solver import find_fixed_point
 from jaxmdp.planning.solution import Solution
 
 
@@ -31,14 +33,8 @@ def modified_policy_iteration(
         [2, 0, 0, 1, 1, 3]
     """
     require_model(mdp)
-    return find_fixed_point(
-        mdp,
-        PolicyStep(
-            "iterative", partial=True, sweeps=None if sweeps is None else as_count(sweeps, "sweeps", 0)
-        ),
-        initial_values=initial_values,
-        tol=tol,
-        max_iterations=max_iterations,
-        strict=strict,
-        progress=progress,
+    method = PolicyStep(
+        "iterative", partial=True, sweeps=None if sweeps is None else as_count(sweeps, "sweeps", 0)
     )
+    controls = Controls.of(mdp, initial_values, tol, max_iterations)
+    return find_fixed_point(mdp, method, Choice(), controls, strict=strict, progress=progress)

@@ -6,19 +6,20 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import compiled, is_traced, stand_in
+from jaxmdp.arrays import compiled, is_traced, stand_in, unit_roundoff
 from jaxmdp.inputs import require_choice
-from jaxmdp.models.graph import can_reach, highest_successor, settle, undiscounted
+from jaxmdp.models.graph import can_reach, highest_successor, settle, undiscounted, with_loops_ended
 from jaxmdp.models.mdp import MDP, require_model
 from jaxmdp.models.policies import as_policy
-from jaxmdp.planning.choice import Choice, as_probabilities
-from jaxmdp.planning.failure import nan_unless, watch_derivatives
-from jaxmdp.planning.fixed_point import Controls, screen, screen_criterion
-from jaxmdp.planning.linear import EVALUATIONS
-from jaxmdp.planning.refinement import solve_accurately
+from jaxmdp.planning.engine.choice import Choice, as_probabilities
+from jaxmdp.planning.engine.controls import Controls, admit
+from jaxmdp.planning.engine.failure import nan_unless, watch_derivatives
+from jaxmdp.planning.engine.loop import default_max_iterations
+from jaxmdp.planning.engine.methods import MAX_SWEEPS
+from jaxmdp.planning.linear.choose import EVALUATIONS, Evaluation, is_direct
+from jaxmdp.planning.linear.shares import long_run_shares, visits
+from jaxmdp.planning.linear.system import System, is_unpinned
 from jaxmdp.planning.solution import SolveError, Status
-from jaxmdp.planning.stopping import default_max_iterations
-from jaxmdp.planning.system import System
 
 
 def occupancy(mdp: MDP, policy: Any, *, evaluation: str | None = None) -> Array:
@@ -37,7 +38,7 @@ def occupancy(mdp: MDP, policy: Any, *, evaluation: str | None = None) -> Array:
         50.0
     """
     require_model(mdp)
-    solver = functools.partial(_occupancy, total=undiscounted(mdp))
+    solver = functools.partial(_occupancy, undiscounted=undiscounted(mdp))
     return _run(solver, mdp, policy, evaluation, "At a discount of 1, the policy must end from every state.")
 
 
@@ -63,65 +64,60 @@ def stationary_distribution(mdp: MDP, policy: Any, *, evaluation: str | None = N
 
 
 def _run(solver: Any, mdp: MDP, policy: Any, evaluation: str | None, need: str) -> Array:
-    require_choice(evaluation, "evaluation", (*EVALUATIONS, None))
+    require_choice(evaluation, "evaluation", EVALUATIONS)
     policy, valid = as_policy(mdp, policy)
-    visits, accepted, usable = solver(*watch_derivatives((mdp, policy)), valid, evaluation=evaluation)
+    found, accepted, usable = solver(*watch_derivatives((mdp, policy)), valid, evaluation=evaluation)
     if is_traced(usable):
-        return visits
+        return found
     if not accepted:
         raise SolveError(f"The visits do not exist. {need}")
     if not usable:
-        raise SolveError('The visits could not be found to rounding. Use float64, or evaluation="direct".')
-    return watch_derivatives(visits)
+        raise SolveError(
+            'The visits could not be certified: the chain mixes too slowly. Use evaluation="direct", or float64.'
+        )
+    return watch_derivatives(found)
 
 
-def _visits(
-    mdp: MDP, system: System, source: Array, accepted: Array, evaluation: str | None, periodic: bool = False
-) -> tuple[Array, Array]:
-    limit = jnp.where(accepted, default_max_iterations(mdp), 0)
-    visits = solve_accurately(
-        system.transpose, jnp.where(accepted, source, 0), jnp.zeros(()), limit, evaluation, periodic
-    )
-    return stand_in(visits, (visits > 0) & ~mdp.terminal, 0) * ~mdp.terminal, accepted & jnp.isfinite(
-        visits
-    ).all()
+def _limit(mdp: MDP, accepted: Array) -> Array:
+    return jnp.where(accepted, jnp.minimum(default_max_iterations(mdp), MAX_SWEEPS), 0)
 
 
-@functools.partial(compiled, static_argnames=("evaluation", "total"))
+@functools.partial(compiled, static_argnames=("evaluation", "undiscounted"))
 def _occupancy(
-    mdp: MDP, policy: Array, valid: Array, *, evaluation: str | None, total: bool | None
+    mdp: MDP, policy: Array, valid: Array, *, evaluation: Evaluation, undiscounted: bool | None
 ) -> tuple[Array, Array, Array]:
-    initial = mdp.initial
-    refusal, mdp, _ = screen_criterion(mdp, Choice(), Controls(valid=valid), total)
-    accepted, system = refusal == Status.CONVERGED, System.of(mdp, policy)
-    if total is not False:
+    initial, mdp = mdp.initial, mdp if undiscounted is False else with_loops_ended(mdp)
+    mdp, _, controls = admit(mdp, Choice(), Controls(valid=valid), undiscounted)
+    accepted = controls.refusal == Status.CONVERGED
+    if undiscounted is not False:
         accepted &= can_reach(mdp, policy, mdp.terminal | (mdp.complement > 0)).all()
-    # The start's value is `initial @ z + drift(z) / complement`, and the visits are its gradient in the rewards.
-    source = initial.at[-1].add(
-        system.drift(jnp.ones(1, mdp.dtype)) / jnp.where(mdp.complement > 0, mdp.complement, 1)
-    )
-    visits, usable = _visits(mdp, system, source, accepted, evaluation)
-    return (
-        nan_unless(usable, visits[:, None] * jnp.where(mdp.live, as_probabilities(mdp, policy), 0)),
-        accepted,
-        usable,
-    )
+    # Deflation passes rounding to rare states, so it is kept for horizons that nothing else can take.
+    deflated = is_unpinned(mdp) & (mdp.complement < 1000 * unit_roundoff(mdp.dtype))
+    system = System.of(mdp, policy, False if is_direct(len(initial), evaluation) else deflated)
+    horizon = 1 / jnp.where(mdp.complement > 0, mdp.complement, 1)
+    source = initial.at[-1].add(jnp.where(system.deflated, mdp.discount * horizon, 0))
+    found = visits(system, jnp.where(accepted, source, 0), _limit(mdp, accepted), evaluation)
+    usable = accepted & jnp.isfinite(found).all()
+    # Without an end the total is known, and it holds most of the error.
+    found *= jnp.where(is_unpinned(mdp), horizon / stand_in(found.sum(), usable, 1), 1)
+    by_pair = found[:, None] * jnp.where(mdp.live, as_probabilities(mdp, policy), 0)
+    return nan_unless(usable, by_pair), accepted, usable
 
 
 @functools.partial(compiled, static_argnames="evaluation")
 def _stationary(
-    mdp: MDP, policy: Array, valid: Array, *, evaluation: str | None
+    mdp: MDP, policy: Array, valid: Array, *, evaluation: Evaluation
 ) -> tuple[Array, Array, Array]:
-    refusal, mdp, _ = screen(mdp.with_complement(0), Choice(), Controls(valid=valid), True)
-    system, states = System.of(mdp, policy), jnp.arange(mdp.num_states, dtype=jnp.int32)
+    mdp, _, controls = admit(mdp.with_complement(0), Choice(), Controls(valid=valid))
+    system, states = System.of(mdp, policy, is_unpinned(mdp)), jnp.arange(mdp.num_states, dtype=jnp.int32)
     frozen, taken = lax.stop_gradient(mdp), as_probabilities(mdp, policy) > 0
     # Label each state with the highest that it can reach. The lowest label is a recurrent state.
     labels = settle(
         lambda x: jnp.maximum(x, jnp.where(taken, highest_successor(frozen, x), 0).max(1)), states
     )
     hubs = jnp.where(system.deflated, states == labels.min(), mdp.terminal)
-    accepted = (refusal == Status.CONVERGED) & can_reach(mdp, policy, hubs).all()
-    source = jnp.where(system.deflated, states == states[-1], mdp.initial)
-    visits, usable = _visits(mdp, system, source, accepted, evaluation, periodic=True)
-    usable &= visits.sum() > 0
-    return nan_unless(usable, visits / stand_in(visits.sum(), usable, 1)), accepted, usable
+    accepted = (controls.refusal == Status.CONVERGED) & can_reach(mdp, policy, hubs).all()
+    shares = long_run_shares(system, mdp.initial, _limit(mdp, accepted), evaluation)[0]
+    shares = jnp.where(mdp.terminal, 0, shares)
+    usable = accepted & jnp.isfinite(shares.sum()) & (shares.sum() > 0)
+    return nan_unless(usable, shares / stand_in(shares.sum(), usable, 1)), accepted, usable

@@ -1,26 +1,18 @@
 """Policy iteration."""
 
-import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 
+from jaxmdp.inputs import as_count
 from jaxmdp.models.mdp import MDP, require_model
 from jaxmdp.models.policies import as_policy
-from jaxmdp.planning.fixed_point import find_fixed_point
-from jaxmdp.planning.policy_step import PolicyStep
+from jaxmdp.planning.engine.choice import Choice
+from jaxmdp.planning.engine.controls import Controls
+from jaxmdp.planning.engine.methods import PolicyStep
+from jaxmdp.planning.engine.solver import find_fixed_point
 from jaxmdp.planning.solution import Solution
-
-
-@dataclasses.dataclass(frozen=True)
-class _AfterFirstPolicy(PolicyStep):
-    """The starting values are the first policy's, so its evaluation has been done."""
-
-    first_iteration = 1
-
-    def history(self, mdp: MDP, start: Array, recorded: Array, iterations: Array, values: Array) -> Array:
-        return super().history(mdp, start, recorded.at[0].set(start), iterations, values)
 
 
 def policy_iteration(
@@ -50,22 +42,16 @@ def policy_iteration(
         [2, 0, 0, 1, 1, 3]
     """
     require_model(mdp)
-    method, start = PolicyStep(evaluation), None
-    valid: Any = ()
+    history, controls = as_count(history or 0, "history", 0), Controls.of(mdp, None, tol, max_iterations)
     if initial_policy is not None:
         policy, valid = as_policy(mdp, initial_policy, "initial_policy")
-        frozen, policy = lax.stop_gradient((mdp, policy))
-        first = find_fixed_point(frozen, method, policy=policy, tol=tol, max_iterations=None, strict=False)
+        frozen, choice = lax.stop_gradient((mdp, Choice(policy)))
+        first = find_fixed_point(
+            frozen, PolicyStep(evaluation), choice, Controls(tol=controls.tol), strict=False
+        )
         # If that failed, so will the solve, and with the reason.
-        method, start = _AfterFirstPolicy(evaluation), jnp.nan_to_num(first.values)
+        controls = controls._replace(start=jnp.nan_to_num(first.values), valid=valid, done=1)
+    method = PolicyStep(evaluation, history=history)
     return find_fixed_point(
-        mdp,
-        method,
-        initial_values=start,
-        valid=valid,
-        history=history,
-        tol=tol,
-        max_iterations=max_iterations,
-        strict=strict,
-        progress=progress,
+        mdp, method, Choice(), controls, strict=strict, history=history, progress=progress
     )

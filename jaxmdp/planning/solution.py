@@ -33,12 +33,14 @@ class Solution:
         values: `[S]`.
         q_values: `[S, A]`, `-inf` where the action is forbidden.
         policy: Actions `int[S]`, or probabilities `[S, A]`.
-        error_bound: In every state, `values` is this close to the exact solution and to the exact value of
-            `policy`. Rounding is included.
+        error_bound: The largest of `error_bounds`.
+        error_bounds: Shaped like `values`. Each value is this close to the exact solution and to the exact
+            value of `policy`. Rounding is included.
         converged: Whether `status` is `Status.CONVERGED`.
         status: A `Status` code.
         iterations: Sweeps for value iteration, evaluations for policy iteration.
-        history: The first plain iterates, `[history, S]`. Rows past `iterations` are NaN.
+        history: The first plain iterates, `[history, S]`. Rows past `iterations` are NaN. None unless
+            it was asked for.
         log_policy: With a temperature, the logarithm of `policy`, free of underflow. Otherwise None.
         gain: From `solve_average`, the long-run reward for each step. Otherwise None.
     """
@@ -47,10 +49,11 @@ class Solution:
     q_values: Array
     policy: Array
     error_bound: Array
+    error_bounds: Array
     converged: Array
     status: Array
     iterations: Array
-    history: Array
+    history: Array | None
     log_policy: Array | None
     gain: Array | None = None
 

@@ -3,8 +3,10 @@
 from typing import Any
 
 from jaxmdp.models.mdp import MDP, require_model
-from jaxmdp.planning.fixed_point import find_fixed_point
-from jaxmdp.planning.policy_step import PolicyStep
+from jaxmdp.planning.engine.choice import Choice
+from jaxmdp.planning.engine.controls import Controls, as_temperature
+from jaxmdp.planning.engine.methods import PolicyStep
+from jaxmdp.planning.engine.solver import find_fixed_point
 from jaxmdp.planning.solution import Solution
 
 
@@ -44,13 +46,8 @@ def solve(
         ([10, 9, 8, 7, 0, 0], 62.1)
     """
     require_model(mdp)
-    return find_fixed_point(
-        mdp,
-        PolicyStep(partial=True),
-        initial_values=initial_values,
-        temperature=temperature,
-        tol=tol,
-        max_iterations=max_iterations,
-        strict=strict,
-        progress=progress,
+    controls, choice = (
+        Controls.of(mdp, initial_values, tol, max_iterations),
+        Choice(None, as_temperature(temperature)),
     )
+    return find_fixed_point(mdp, PolicyStep(partial=True), choice, controls, strict=strict, progress=progress)

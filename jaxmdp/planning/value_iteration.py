@@ -1,35 +1,14 @@
 """Value iteration."""
 
-import dataclasses
 from typing import Any
 
-from jax import Array, lax
-
+from jaxmdp.inputs import as_count
 from jaxmdp.models.mdp import MDP, require_model
-from jaxmdp.planning.bellman import backup, reward_table
-from jaxmdp.planning.choice import Choice
-from jaxmdp.planning.fixed_point import find_fixed_point
-from jaxmdp.planning.iteration import Progress, Step
+from jaxmdp.planning.engine.choice import Choice
+from jaxmdp.planning.engine.controls import Controls
+from jaxmdp.planning.engine.methods import Sweeps
+from jaxmdp.planning.engine.solver import find_fixed_point
 from jaxmdp.planning.solution import Solution
-from jaxmdp.planning.stopping import Frame
-
-
-@dataclasses.dataclass(frozen=True)
-class _ValueIteration:
-    evaluation = None
-    sweeps_only = True
-    partial = False
-    first_iteration = 1
-
-    def step(
-        self, mdp: MDP, choice: Choice, frame: Frame, progress: Progress, target: Array, limit: Array
-    ) -> Step:
-        return Step(progress.point.residual, 1, progress.history)
-
-    def history(self, mdp: MDP, start: Array, recorded: Array, iterations: Array, values: Array) -> Array:
-        # Swept afresh: adding the constant back would turn a textbook's exact zeros into rounding noise.
-        rewards = reward_table(mdp)
-        return lax.scan(lambda v, _: (backup(mdp, rewards, v).max(1), v), start, length=len(recorded))[1]
 
 
 def value_iteration(
@@ -57,13 +36,11 @@ def value_iteration(
         [0.0, 0.0, 0.0, 0.0, 9.5, 10.0]
     """
     require_model(mdp)
+    # The backup of the starting values is the first sweep.
+    controls, history = (
+        Controls.of(mdp, initial_values, tol, max_iterations, done=1),
+        as_count(history or 0, "history", 0),
+    )
     return find_fixed_point(
-        mdp,
-        _ValueIteration(),
-        initial_values=initial_values,
-        history=history,
-        tol=tol,
-        max_iterations=max_iterations,
-        strict=strict,
-        progress=progress,
+        mdp, Sweeps(), Choice(), controls, strict=strict, history=history, progress=progress
     )

@@ -10,9 +10,10 @@ from jaxmdp.arrays import accurate_sum, compiled, is_traced, stand_in, take
 from jaxmdp.models.graph import with_ends
 from jaxmdp.models.mdp import MDP, require_model
 from jaxmdp.models.policies import as_policy
-from jaxmdp.planning.choice import Choice
-from jaxmdp.planning.fixed_point import Controls, fixed_point_solver, run_solver
-from jaxmdp.planning.policy_step import PolicyStep
+from jaxmdp.planning.engine.choice import Choice
+from jaxmdp.planning.engine.controls import Controls
+from jaxmdp.planning.engine.methods import PolicyStep
+from jaxmdp.planning.engine.solver import fixed_point_solver, run_solver
 from jaxmdp.planning.solution import Solution
 
 
@@ -60,5 +61,6 @@ def _second_moments(mdp: MDP, mean: Solution) -> dict[str, Any]:
         "rewards": jnp.where(mdp.live, mdp.storage.map_rows(spread) + advantages**2, 0),
         "discount": squared.discount,
         "discount_remainder": squared.discount_remainder,
+        "cancellation": jnp.zeros_like(mdp.cancellation),
         "rows_valid": mean.converged,
     }

@@ -9,8 +9,8 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxmdp.models.mdp import MDP
+from jaxmdp.planning.engine.loop import default_max_iterations
 from jaxmdp.planning.solution import Interrupted, Solution, Status
-from jaxmdp.planning.stopping import default_max_iterations
 from jaxmdp.progress import progress_bar
 
 _STRETCH_SECONDS = 1.0
@@ -18,8 +18,8 @@ _STRETCH_SECONDS = 1.0
 _SHORTEST_STRETCH = 2
 
 
-def in_stretches(
-    solver: Callable[..., Solution], progress: Any, mdp: MDP, choice: Any, controls: Any, strict: bool
+def with_progress(
+    solver: Callable[..., Solution], progress: Any, mdp: MDP, choice: Any, controls: Any, *, strict: bool
 ) -> Solution:
     """`progress` is True for a progress bar, or a function that is given the solution so far."""
     limit = controls.max_iterations or int(default_max_iterations(mdp))

@@ -1,0 +1,1 @@
+"""What each criterion adds to the engine."""

@@ -1,0 +1,109 @@
+"""The long-run reward for each step.
+
+Every state's best gain lies between the least and the greatest entry of `Tv - v`, whatever `v` is. Each
+iteration corrects `v` by solving a discounted model whose rewards are the advantages under `v`. That is an
+implicit step of value iteration, so it converges on periodic models, and no policy makes it singular.
+"""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmdp.arrays import magnitude, maxima, pick, unit_roundoff
+from jaxmdp.batching import when
+from jaxmdp.models.graph import can_reach
+from jaxmdp.models.mdp import MDP
+from jaxmdp.planning.engine.centred import ROUND_UP, Centred
+from jaxmdp.planning.engine.certificate import Start, solve_and_certify
+from jaxmdp.planning.engine.choice import Choice
+from jaxmdp.planning.engine.compensated import Criterion
+from jaxmdp.planning.engine.controls import Controls
+from jaxmdp.planning.engine.loop import Backup, Iterate, Progress, run
+from jaxmdp.planning.engine.methods import PolicyStep, shaped_rewards
+from jaxmdp.planning.engine.outcome import LOOSE_BOUND, Outcome, first_of, judge
+from jaxmdp.planning.solution import Status
+
+_DEFAULT_ITERATIONS, _INNER_ITERATIONS = 1000, 10_000
+# One minus the discount of the first correction. It falls tenfold after each that gains less than a digit.
+_FIRST_COMPLEMENT = 1e-4
+# A correction is solved until it leaves this share of the spread.
+_INNER_REDUCTION = 1e-4
+
+
+class _Average(Criterion):
+    has_gain = True
+
+    def fault(self, mdp: MDP, choice: Choice, old: Iterate, new: Iterate) -> Array:
+        def gains_differ(_: Array) -> Array:
+            """Whether some states can never leave the low residuals, while the policy stays among the high ones."""
+            doubt = new.rounding + mdp.reward_error
+            least, most = new.backed_up - doubt, new.backed_up + doubt
+            above, below = maxima(least, -most)
+            divide = above / 2 - below / 2
+            return (
+                ~can_reach(mdp, None, most >= divide).all()
+                & ~can_reach(mdp, new.policy, least <= divide).all()
+            )
+
+        slow = new.spread > old.spread / 10
+        return first_of((when(slow, gains_differ, jnp.bool_(False)), Status.GAINS_DIFFER))
+
+
+@dataclasses.dataclass(frozen=True)
+class ImplicitStep:
+    """Its memory is the last spread, and one minus the discount of the last correction."""
+
+    evaluation = None
+    reduction = 1.0
+
+    def init(self, mdp: MDP) -> tuple[Array, Array]:
+        return jnp.full((), jnp.inf, mdp.dtype), jnp.full((), _FIRST_COMPLEMENT, mdp.dtype)
+
+    def step(
+        self, backup: Backup, progress: Progress, limit: Array
+    ) -> tuple[Array, int, tuple[Array, Array]]:
+        mdp, iterate, (last_spread, complement) = backup.mdp, progress.iterate, progress.memory
+        # Any nearer to 1, and the discounted solve would be all rounding.
+        lower = jnp.maximum(complement / 10, max(200 * unit_roundoff(mdp.dtype), 1e-12))
+        complement = jnp.where(iterate.spread > last_spread / 10, lower, complement)
+        shaped = mdp.with_complement(complement).paying(jnp.where(mdp.live, shaped_rewards(iterate), 0))
+        tol = jnp.maximum(iterate.spread * _INNER_REDUCTION, iterate.target / 2) / complement
+        inner = Centred.of(shaped, backup.choice, tol)
+        found = run(inner, PolicyStep(partial=True), inner.first(None), 0, jnp.int32(_INNER_ITERATIONS))
+        return found.iterate.backed_up, 1, (iterate.spread, complement)
+
+
+def search(mdp: MDP, choice: Choice, controls: Controls) -> Outcome:
+    tol, roundoff, rewards = controls.tol, unit_roundoff(mdp.dtype), jnp.abs(mdp.rewards)
+    # Where nothing is earned, the residual has no rounding to stop at.
+    floor = roundoff**2 * jnp.where(rewards > 0, rewards, rewards.max()).min()
+    # The bound pays for the residual, and for an action that is nearly as good.
+    floor = floor if tol is None else jnp.maximum(floor, tol / 4)
+
+    def worth_tightening(found: Iterate, excess: Array) -> Array:
+        return found.settled & (excess.max() > (LOOSE_BOUND * jnp.abs(found.gain) if tol is None else tol))
+
+    first = Start(controls.start_or_zeros(mdp), None, floor, 0, controls.limit(_DEFAULT_ITERATIONS))
+    certified = solve_and_certify(
+        mdp, choice, _Average(), ImplicitStep(), first, worth_tightening=worth_tightening
+    )
+    found, iterations, _ = certified.progress
+    assert found.policy is not None and found.remainder is not None
+    bound = ROUND_UP * jnp.maximum(certified.excess.max(), 0) + roundoff * jnp.abs(found.gain)
+    bias = (found.values - found.values[0]) + (found.remainder - found.remainder[0])
+    # Rewards that cancel can leave a gain near 0, whose bound is then their rounding.
+    cancelled = 10_000 * roundoff * magnitude(pick(rewards, found.policy) + mdp.cancellation)
+    size = jnp.maximum(jnp.abs(found.gain), cancelled)
+    size = jnp.where(jnp.isfinite(bound), size, jnp.inf)
+    status = judge(bound, size, tol, found.settled, found.stopped)
+    return Outcome(
+        values=bias,
+        q=found.q - found.gain + bias[:, None],
+        offset=found.gain,
+        decision=found.policy,
+        bounds=jnp.full_like(bias, bound),
+        status=jnp.where(found.fault != Status.CONVERGED, found.fault, status),
+        iterations=iterations,
+        by_state=jnp.bool_(False),
+    )

@@ -1,0 +1,156 @@
+"""The total reward at a discount of 1: policy iteration that never leaves the policies that end.
+
+A greedy policy may loop for ever among tied actions, so a change that would close a loop is dropped. If such a
+change gains more than the values' error can explain, the loop gains reward.
+"""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmdp.arrays import magnitude, pick, row_argmax, take
+from jaxmdp.batching import select, when
+from jaxmdp.models.graph import can_reach, ending_policy
+from jaxmdp.models.mdp import MDP
+from jaxmdp.planning.engine.centred import ROUND_UP, Centred
+from jaxmdp.planning.engine.certificate import Start, conclude, solve_and_certify
+from jaxmdp.planning.engine.choice import Choice, as_probabilities
+from jaxmdp.planning.engine.compensated import Criterion, add, advantages
+from jaxmdp.planning.engine.loop import Iterate, Method, run
+from jaxmdp.planning.engine.methods import PolicyStep, Sweeps
+from jaxmdp.planning.engine.outcome import Outcome, first_of
+from jaxmdp.planning.linear.direct import SOMETIMES_DIRECT
+from jaxmdp.planning.solution import Status
+
+# The outcomes and the sweeps that the search for an upper bound may spend on a small model.
+_CEILING_WORK, _CEILING_SWEEPS = 10**9, 20_000
+
+
+class _Total(Criterion):
+    def resolution(self, mdp: MDP) -> float:
+        # Only elimination can follow an exit that is rarer than the rounding of a value.
+        return super().resolution(mdp) if mdp.num_states <= SOMETIMES_DIRECT else 1 / 16
+
+    def improve(self, mdp: MDP, q: Array, policy: Array, best: Array, tolerance: Array) -> Array:
+        own = jnp.where(mdp.terminal, 0, jnp.abs(pick(q, policy)))
+        # After a partial evaluation, a gain may be nothing but the residual.
+        needed = tolerance + jnp.where(own > tolerance, own, 0).max()
+        strength = jnp.log2(pick(q, best) - pick(q, policy)) - jnp.log2(needed)
+
+        def drop_weakest(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            changed = carry[0]
+            stuck = changed & ~can_reach(mdp, jnp.where(changed, best, policy), mdp.terminal)
+            # Real gains that lead into a false loop survive it. Dropping a 16-fold range at once keeps this short.
+            weakest = strength <= jnp.where(stuck, strength, jnp.inf).min() + 4
+            return changed & ~(stuck & weakest), stuck.any()
+
+        changed = (strength > 0) & ~mdp.terminal
+        return jnp.where(
+            lax.while_loop(lambda c: c[1], drop_weakest, (changed, changed.any()))[0], best, policy
+        )
+
+    def fault(self, mdp: MDP, choice: Choice, old: Iterate, new: Iterate) -> Array:
+        if choice.is_greedy or choice.policy is not None:
+            return super().fault(mdp, choice, old, new)
+        # A soft policy finds a loop that gains by making its episodes ever longer, until no chance to end is left.
+        return first_of((~can_reach(mdp, new.policy, mdp.terminal).all(), Status.UNBOUNDED))
+
+
+def search(
+    mdp: MDP, choice: Choice, method: Method, start: Array | None, tol: Array | None, done: int, limit: Array
+) -> Outcome:
+    values, iterations, preferred = jnp.zeros(mdp.num_states, mdp.dtype), jnp.int32(done), mdp.allowed
+    if start is not None or isinstance(method, Sweeps):
+        centred = Centred.of(mdp, choice, None)
+        guess = centred.first(start)
+        if isinstance(method, Sweeps):
+            # Sweeps may settle on a value that no ending policy earns, or never settle. They only give a start.
+            most = jnp.minimum(limit - 1, 10**4 + 10 * mdp.num_states)
+            most = jnp.where(can_reach(mdp, None, mdp.terminal).all(), most, 0)
+            (guess, iterations, _), method = run(centred, method, guess, done, most), PolicyStep()
+        values, preferred = guess.values, guess.q >= (guess.q.max(1) - guess.rounding)[:, None]
+    if choice.policy is None:
+        policy, can_end = ending_policy(mdp, preferred)
+        policy = policy if choice.is_greedy else as_probabilities(mdp, policy)
+    else:
+        policy, can_end = choice.policy, can_reach(mdp, choice.policy, mdp.terminal)
+
+    first = Start(values, policy, 0.0, iterations, jnp.where(can_end.all(), limit, 0))
+    certified = solve_and_certify(mdp, choice, _Total(), method, first, policy_only=True)
+    found = certified.progress.iterate
+    errors = jnp.where((certified.excess <= 0).all(), certified.errors, jnp.inf)
+    outcome, fault = conclude(mdp, choice, certified, errors, tol), found.fault
+    if choice.is_greedy:
+        rise, fault = _ceiling(mdp, found, errors, limit)
+        assert found.remainder is not None
+        bounds = jnp.maximum(outcome.bounds, ROUND_UP * (rise + jnp.abs(found.remainder)))
+        missed = (outcome.status == Status.CONVERGED) & (tol is not None and magnitude(bounds) > tol)
+        outcome = outcome._replace(
+            bounds=bounds, status=jnp.where(missed, Status.PRECISION_LIMIT.value, outcome.status)
+        )
+    elif choice.policy is None:
+        fault = jnp.where(
+            jnp.isinf(errors).any() & (found.settled | found.stopped), Status.UNBOUNDED.value, fault
+        )
+    status = first_of(
+        (~can_end.all(), Status.NEVER_ENDS), (fault != Status.CONVERGED, fault), (True, outcome.status)
+    )
+    return outcome._replace(status=status)
+
+
+def _ceiling(mdp: MDP, found: Iterate, errors: Array, limit: Array) -> tuple[Array, Array]:
+    """How far above the values lie some that no backup can raise, which no policy that ends can beat, and a fault.
+
+    It is infinite if none are found, as when a cycle's gains and losses cancel.
+    """
+    assert found.remainder is not None and found.errors is not None and found.policy is not None
+    known, resolution = jnp.isfinite(errors).all(), _Total().resolution(mdp)
+    errors = jnp.where(known, errors, 0)
+    affordable = min(_CEILING_WORK // (mdp.rewards.size * mdp.storage.num_outcomes), _CEILING_SWEEPS)
+    # A raise travels one state a sweep, and must have time to cross a grid a few times.
+    most = 100 + jnp.minimum(limit, affordable + 8 * math.isqrt(mdp.num_states))
+
+    def raise_values(
+        carry: tuple[tuple[Array, Array], Array, Array],
+    ) -> tuple[tuple[Array, Array], Array, Array]:
+        ceiling = carry[0]
+        q, rounding = advantages(mdp, mdp.rewards, *ceiling, resolution)
+        excess = jnp.where(mdp.live, q + rounding + mdp.reward_error[:, None], -jnp.inf)
+        raised = when((excess > 0).any(), lambda _: _raised(mdp, ceiling, excess, rounding), ceiling)
+        return raised, ((raised[0] == ceiling[0]) & (raised[1] == ceiling[1])).all(), carry[2] + 1
+
+    # The errors bound those of the policy's exact values, so a gain beyond them is real.
+    doubt = found.errors + (errors + mdp.reward_error)[:, None] + ROUND_UP * mdp.expect(errors)
+    best = row_argmax(found.q - doubt)
+    gains = known & found.settled & ~mdp.terminal & (pick(found.q - doubt, best) > 0)
+
+    def judge_gains(_: Array) -> Array:
+        ends = can_reach(mdp, jnp.where(gains, best, found.policy), mdp.terminal).all()
+        return first_of((ends, Status.PRECISION_LIMIT), (True, Status.UNBOUNDED))
+
+    fault = when(gains.any(), judge_gains, first_of())
+    wanted = known & found.settled & ~gains.any()
+    start = add(found.values, found.remainder, errors), jnp.bool_(False), jnp.int32(0)
+    (high, low), holds, _ = lax.while_loop(lambda c: wanted & ~c[1] & (c[2] < most), raise_values, start)
+    return jnp.where(holds, (high - found.values) + (low - found.remainder), jnp.inf), fault
+
+
+def _raised(mdp: MDP, ceiling: tuple[Array, Array], excess: Array, rounding: Array) -> tuple[Array, Array]:
+    """Around a free loop, rounding leaves no room to spare. But an action that earns nothing is worth no more
+    than its best successor, exactly, so a state rises no further than that."""
+    high, low = ceiling
+
+    def best_successor(successors: Array, chances: Array, rewards: Array) -> tuple[Array, Array]:
+        highs = jnp.where(chances > 0, jnp.where(rewards <= 0, take(high, successors), jnp.inf), -jnp.inf)
+        best = highs.max(-1)
+        return best, jnp.where(highs == best[..., None], take(low, successors), -jnp.inf).max(-1)
+
+    cap = mdp.storage.map_rows(best_successor)
+    room = (cap[0] - high[:, None]) + (cap[1] - low[:, None])
+    # Overshooting by two roundings leaves the next sweep some room.
+    wish = jnp.where(excess > 0, excess + 2 * rounding, 0)
+    action = row_argmax(jnp.where(excess > 0, jnp.minimum(wish, room), 0))
+    wish, room = pick(wish, action), pick(room, action)
+    raised = select(room <= wish, (pick(cap[0], action), pick(cap[1], action)), add(high, low, wish))
+    return select((wish > 0) & (room > 0), raised, ceiling)

@@ -1,0 +1,114 @@
+"""Solving with the compensated backup, and then bounding the error in each state.
+
+An error is the sum of the residuals and the rounding along the way. So it is the value of an error model, which
+has the same transitions and pays those. The same loop solves that model roughly, with a margin added to its
+rewards that covers the roughness. docs/internals.md has the proof.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmdp.arrays import magnitude
+from jaxmdp.models.mdp import MDP
+from jaxmdp.planning.bellman import backup
+from jaxmdp.planning.engine.centred import ROUND_UP
+from jaxmdp.planning.engine.choice import Choice
+from jaxmdp.planning.engine.compensated import Compensated, Criterion
+from jaxmdp.planning.engine.loop import Iterate, Method, Progress, run
+from jaxmdp.planning.engine.outcome import Outcome, decide, judge
+from jaxmdp.planning.solution import Status
+
+# The margin, in roundings. It must exceed the error model's own rounding, which is at most one, and twice the
+# residual at which that model stops.
+_MARGIN, _ROUGHNESS = 1.5, 1 / 8
+# Adding up the error model's rewards rounds a little more.
+_ERROR_SLACK = 1.25
+# The error model may take this many iterations more than the model itself was allowed.
+_EXTRA_ITERATIONS = 100
+
+
+class Start(NamedTuple):
+    values: Array
+    policy: Array | None  # by default the greedy one
+    floor: Array | float  # a residual that is small enough
+    done: Array | int
+    limit: Array
+
+
+class Certified(NamedTuple):
+    progress: Progress
+    errors: Array  # [S]: the error model's values
+    excess: Array  # [S]: what one exact backup of those could add. They are a bound if none is positive
+
+
+def solve_and_certify(
+    mdp: MDP,
+    choice: Choice,
+    criterion: Criterion,
+    method: Method,
+    start: Start,
+    *,
+    policy_only: bool = False,
+    worth_tightening: Callable[[Iterate, Array], Array] | None = None,
+) -> Certified:
+    """With `policy_only`, the errors are those of evaluating the last policy.
+
+    `worth_tightening` is given the solution and the excess at errors of 0, and can skip the error model.
+    """
+
+    def solve_one(carry: tuple[Array, Array, Start], _: None) -> tuple[Any, tuple[Progress, Array]]:
+        rewards, old_margin, given = carry
+        exact = Compensated(mdp, choice, criterion, rewards, given.floor, method.reduction)
+        progress = run(exact, method, exact.first(given.values, given.policy), given.done, given.limit)
+        found = progress.iterate
+        assert found.errors is not None and found.policy is not None
+        highest = found.q + _ERROR_SLACK * found.errors
+        if policy_only and choice.is_greedy:
+            highest = jnp.where(jnp.arange(mdp.num_actions)[None] == found.policy[:, None], highest, -jnp.inf)
+        q_sizes, choice_error = choice.rounding(mdp, found.q, found.backed_up)
+        excess = choice.values(mdp, highest) + choice_error * q_sizes - old_margin
+
+        residual = found.backed_up - found.gain
+        # The policy's own action pays the residual's size, so that one solution bounds the error both ways.
+        shift = jnp.abs(residual) - found.backed_up + choice_error * q_sizes + mdp.reward_error
+        margin = _MARGIN * found.rounding + jnp.abs(residual) + mdp.reward_error
+        wanted = (given.limit > 0) & (found.fault == Status.CONVERGED) & jnp.isfinite(found.spread)
+        if worth_tightening is not None:
+            wanted &= worth_tightening(found, choice.values(mdp, highest) + shift)
+        limit = jnp.where(wanted, jnp.minimum(given.limit, 2**30) + _EXTRA_ITERATIONS, 0)
+        policy = None if given.policy is None else found.policy
+        rough = Start(jnp.zeros_like(margin), policy, _ROUGHNESS * margin, jnp.int32(0), limit)
+        return (highest + (shift + margin)[:, None], margin, rough), (progress, excess)
+
+    zeros = jnp.zeros_like(start.values)
+    start = start._replace(floor=zeros + start.floor, done=jnp.int32(start.done))
+    # As two turns of one scan, the model and its error model share their compiled code.
+    both, excess = lax.scan(solve_one, (mdp.rewards, zeros, start), length=2)[1]
+    solved = jax.tree.map(lambda x: x[0], both)
+    return Certified(solved, both.iterate.values[1], jnp.where(mdp.terminal, 0, excess[1]))
+
+
+def conclude(mdp: MDP, choice: Choice, certified: Certified, errors: Array, tol: Array | None) -> Outcome:
+    """The outcome of a discounted or total solve whose values, as two floats, have these errors."""
+    found, iterations, memory = certified.progress
+    assert found.policy is not None and found.remainder is not None
+    bounds = jnp.where(mdp.terminal, 0, ROUND_UP * (errors + jnp.abs(found.remainder)))
+    # From the values afresh: `values + advantages` would lose a small Q-value in a state of great worth.
+    q = backup(mdp, found.values)
+    size = magnitude(choice.rounding(mdp, q, found.values)[0] + mdp.cancellation)
+    size = jnp.where(jnp.isfinite(found.spread), size, jnp.inf)
+    return Outcome(
+        values=found.values,
+        q=q,
+        offset=jnp.zeros((), mdp.dtype),
+        decision=decide(choice, found.q, found.policy),
+        bounds=bounds,
+        status=judge(magnitude(bounds), size, tol, found.settled, found.stopped),
+        iterations=iterations,
+        by_state=jnp.bool_(True),
+        history=getattr(memory, "history", None),
+    )

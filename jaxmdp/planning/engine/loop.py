@@ -1,0 +1,100 @@
+"""The one loop: a method corrects the values, and a backup measures how far they still are from the solution."""
+
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmdp.arrays import unit_roundoff
+from jaxmdp.models.mdp import MDP
+from jaxmdp.planning.engine.choice import Choice
+from jaxmdp.planning.linear.choose import Evaluation
+from jaxmdp.planning.linear.system import System
+
+_MAX_DEFAULT_ITERATIONS = 10**7
+
+
+class Iterate(NamedTuple):
+    """Values, and what one backup of them shows. The last fields come from the compensated backup alone."""
+
+    values: Array
+    q: Array  # [S, A], right up to a constant in each state
+    backed_up: Array  # what the choice makes of `q`
+    gain: Array  # the part of the residual that all states share
+    residual: Array  # the rest, which a method works on
+    spread: Array  # its size
+    target: Array  # the spread that is small enough
+    rounding: Array  # bounds the error of `backed_up`, overall or in each state
+    stopped: Array  # whether going on is useless
+    remainder: Array | None = None  # what rounding took from `values`
+    errors: Array | None = None  # [S, A]: bounds the error of `q`
+    policy: Array | None = None
+    same_policy: Array | bool = False  # as the iterate before
+    setbacks: Array | None = None  # steps that kept this policy and gained too little
+    fault: Array | None = None  # a `Status`
+
+    @property
+    def settled(self) -> Array:
+        return self.spread <= self.target
+
+
+class Backup(Protocol):
+    @property
+    def mdp(self) -> MDP: ...
+
+    @property
+    def choice(self) -> Choice: ...
+
+    def system(self, iterate: Iterate) -> System:
+        """The linear system of the iterate's policy."""
+
+    def after(self, iterate: Iterate, correction: Array) -> Iterate:
+        """The next iterate. Where the values are unpinned, a correction need be right only up to a constant."""
+
+
+class Progress(NamedTuple):
+    iterate: Iterate
+    iterations: Array
+    memory: Any  # the method's own
+
+
+class Method(Protocol):
+    """Hashable, because it is a static argument."""
+
+    @property
+    def evaluation(self) -> Evaluation:
+        """How linear systems are solved, those of the derivatives too."""
+
+    @property
+    def reduction(self) -> float:
+        """The most of the spread that a step should leave, if the policy stays."""
+
+    def init(self, mdp: MDP) -> Any:
+        """The first memory."""
+
+    def step(self, backup: Backup, progress: Progress, limit: Array) -> tuple[Array, Array | int, Any]:
+        """A correction, the iterations that it counts as, and the next memory. It never passes `limit` in all."""
+
+
+def run(backup: Backup, method: Method, first: Iterate, done: Array | int, limit: Array) -> Progress:
+    """Iterates from `first`, which counts as `done` iterations."""
+
+    def goes_on(progress: Progress) -> Array:
+        iterate = progress.iterate
+        return (
+            ~iterate.settled & ~iterate.stopped & jnp.isfinite(iterate.spread) & (progress.iterations < limit)
+        )
+
+    def step(progress: Progress) -> Progress:
+        correction, iterations, memory = method.step(backup, progress, limit)
+        return Progress(backup.after(progress.iterate, correction), progress.iterations + iterations, memory)
+
+    with jax.named_scope("jaxmdp.iterations"):
+        return lax.while_loop(goes_on, step, Progress(first, jnp.int32(done), method.init(backup.mdp)))
+
+
+def default_max_iterations(mdp: MDP) -> Array:
+    """Twice what value iteration needs, at its worst, to reach the rounding level."""
+    needed = -jnp.log(unit_roundoff(mdp.dtype) * mdp.complement) / mdp.complement
+    return jnp.minimum(100 + 2 * needed, _MAX_DEFAULT_ITERATIONS).astype(jnp.int32)

@@ -1,0 +1,119 @@
+"""The two ways to correct the values: more backups, or solving for the current policy's values."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmdp.arrays import row_max
+from jaxmdp.batching import repeat, sweeps_in_a_block
+from jaxmdp.inputs import require_choice
+from jaxmdp.models.mdp import MDP
+from jaxmdp.planning.engine.loop import Backup, Iterate, Progress, default_max_iterations
+from jaxmdp.planning.linear.choose import EVALUATIONS, Evaluation, solve_system
+from jaxmdp.planning.linear.system import Goal
+
+# A compensated backup costs several plain ones, so value iteration puts this many plain ones between two.
+_SWEEPS_FOR_A_COMPENSATED_BACKUP = 30
+# A partial evaluation ends once its residual has fallen this far, or after this many sweeps.
+_PARTIAL_REDUCTION, _PARTIAL_SWEEPS = 20, 400
+_FORESIGHT_MARGIN = 100
+MAX_SWEEPS = 10**6
+
+
+def shaped_rewards(iterate: Iterate) -> Array:
+    """The rewards `[S, A]` of the model whose optimal values are what the iterate still lacks."""
+    return jnp.minimum(iterate.q - iterate.backed_up[:, None], 0) + iterate.residual[:, None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweeps:
+    """Value iteration. It always converges, so no step counts as a setback."""
+
+    evaluation = None
+    reduction = math.inf
+
+    def init(self, mdp: MDP) -> None:
+        return None
+
+    def step(self, backup: Backup, progress: Progress, limit: Array) -> tuple[Array, Array | int, None]:
+        mdp, iterate = backup.mdp, progress.iterate
+        extra = sweeps_in_a_block() if iterate.remainder is None else _SWEEPS_FOR_A_COMPENSATED_BACKUP
+        if extra == 1:
+            return iterate.residual, 1, None
+        count = jnp.minimum(extra, limit - progress.iterations - 1)
+
+        def sweep(z: Array) -> Array:
+            return row_max(shaped_rewards(iterate) + mdp.discount * mdp.expect(z))
+
+        return repeat(sweep, iterate.residual, count), count + 1, None
+
+
+class _Memory(NamedTuple):
+    last_spread: Array
+    best_spread: Array
+    idle: Array  # iterations since `best_spread` fell
+    history: Array | None
+
+
+@dataclasses.dataclass(frozen=True)
+class PolicyStep:
+    """Newton's method: it solves for the current policy's values, fully or in part."""
+
+    evaluation: Evaluation = None
+    partial: bool = False
+    sweeps: int | None = None  # of a partial evaluation, if their number is fixed
+    history: int = 0  # how many policies' values to keep
+
+    def __post_init__(self) -> None:
+        require_choice(self.evaluation, "evaluation", EVALUATIONS)
+
+    @property
+    def reduction(self) -> float:
+        return 1 / 2 if self.sweeps is None else math.inf
+
+    def init(self, mdp: MDP) -> _Memory:
+        history = jnp.full((self.history, mdp.num_states), jnp.nan, mdp.dtype) if self.history else None
+        unknown = jnp.full((), jnp.inf, mdp.dtype)
+        return _Memory(unknown, unknown, jnp.int32(0), history)
+
+    def step(self, backup: Backup, progress: Progress, limit: Array) -> tuple[Array, Array | int, _Memory]:
+        mdp, iterate, memory = backup.mdp, progress.iterate, progress.memory
+        system = backup.system(iterate)
+        # With a fixed policy the sweeps are the whole method, so they are what counts as iterations.
+        counts_sweeps = backup.choice.policy is not None
+        most = limit - progress.iterations if counts_sweeps else default_max_iterations(mdp)
+        goal = Goal(iterate.target / 2, jnp.minimum(most, MAX_SWEEPS))
+        if self.sweeps is not None:
+            goal = Goal(goal.residual, self.sweeps)
+        elif self.partial:
+            memory, given_up = _track(mdp, iterate.spread, memory)
+            # A policy that may soon change deserves a backup's worth of sweeps, and then only a rough answer.
+            patience = 2 + mdp.num_actions // system.chain.num_actions
+            # Newton's method squares its rate, so the next residual can be foreseen. Going far below it is wasted.
+            foreseen = iterate.spread * jnp.minimum(iterate.spread / progress.memory.last_spread, 1) ** 2
+            full = given_up | iterate.same_policy
+            goal = Goal(
+                jnp.maximum(goal.residual, jnp.where(full, 0, foreseen / _FORESIGHT_MARGIN)),
+                jnp.where(full, goal.max_sweeps, _PARTIAL_SWEEPS),
+                patience,
+                jnp.where(full, 0, iterate.spread / _PARTIAL_REDUCTION),
+            )
+            system = system.rough
+        attempt = solve_system(system, iterate.residual, goal, self.evaluation)
+        correction = attempt.solution + attempt.residual
+        if memory.history is not None:
+            row = iterate.values + correction
+            memory = memory._replace(history=memory.history.at[progress.iterations].set(row, mode="drop"))
+        return correction, jnp.maximum(attempt.sweeps, 1) if counts_sweeps else 1, memory
+
+
+def _track(mdp: MDP, spread: Array, memory: _Memory) -> tuple[_Memory, Array]:
+    """Accelerated partial evaluations can cycle. If they stop gaining, policy iteration takes over for good."""
+    # Good news travels one state an iteration, so a large model may rightly go long without a gain.
+    given_up = memory.idle > 8 + mdp.num_states // 32
+    gained = ~given_up & (spread < memory.best_spread * (1 - mdp.complement / 2))
+    best, idle = jnp.where(gained, spread, memory.best_spread), jnp.where(gained, 0, memory.idle + 1)
+    return _Memory(spread, best, idle, memory.history), given_up

@@ -1,0 +1,1 @@
+"""The linear system of one policy, and its solvers."""

@@ -1,0 +1,71 @@
+"""Solving by a factorisation of the whole matrix."""
+
+import functools
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.linalg import lu_factor, lu_solve
+
+from jaxmdp.batching import when
+from jaxmdp.planning.linear import gth
+from jaxmdp.planning.linear.system import Attempt, System
+
+# Factorising beats any iteration up to the first size. Up to the second, it is the remedy for slow mixing.
+ALWAYS_DIRECT, SOMETIMES_DIRECT = 128, 3000
+_TINY = 24
+
+
+def factorise(system: System, attempt: Attempt) -> Attempt:
+    b = attempt.residual
+    gth.require_room(b)
+    if system.has_rare_exits:
+        return attempt.finished(_with_rare_exits(system, b))
+    if len(b) <= _TINY:
+        matrix = system.matrix().T if system.transposed else system.matrix()
+        # Without deflation the diagonal dominates, and swapping rows would only mix the states' rounding.
+        return attempt.finished(gauss_jordan(matrix, b, system.deflated))
+    return attempt.finished(_by_lapack(system.matrix(), b, system.transposed))
+
+
+def _by_lapack(matrix: Array, b: Array, transposed: bool) -> Array:
+    # LAPACK reads columns. Handed rows as columns, it spares every sweep's chain a copy in that layout.
+    return lu_solve(lu_factor(matrix.T), b, trans=int(not transposed))
+
+
+def _with_rare_exits(system: System, b: Array) -> Array:
+    moves, exits = gth.moves_and_exits(system)
+
+    def without_subtraction(_: Array) -> Array:
+        return gth.substitute(gth.factorise(moves, exits), b, system.transposed)
+
+    if len(b) <= ALWAYS_DIRECT:
+        return without_subtraction(b)
+    # LAPACK is several times as fast. Every state exits for certain, which shows how many digits it lost.
+    matrix = jnp.diag(moves.sum(1) + exits) - moves
+    z, certainty = _by_lapack(matrix, jnp.stack([b, exits], 1), False).T
+    return when(~(jnp.abs(certainty - 1) < 1e-2).all(), without_subtraction, z)
+
+
+def gauss_jordan(matrix: Array, b: Array, pivoting: Array | bool = True) -> Array:
+    """On tiny systems, this compiles faster than LAPACK loads."""
+    index = jnp.arange(len(b), dtype=jnp.int32)
+    line = functools.partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
+
+    # Rows stay in place, and each remembers the column that it cleared. A turn begins by subtracting the last
+    # turn's pivot row, because XLA copies a table that is read before it is updated.
+    def choose_pivot(k: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        columns, row, factors, cleared, pivots = carry
+        columns -= row[:, None] * factors[None]
+        column = line(columns, k, 0)
+        best = jnp.where(pivoting, lax.argmax(jnp.where(cleared < 0, jnp.abs(column), -1), 0, jnp.int32), k)
+        row, chosen = line(columns, best, 1), index == best
+        factors = jnp.where(chosen, 0, column / line(row, k, 0))
+        return columns, row, factors, jnp.where(chosen, k, cleared), jnp.where(chosen, column, pivots)
+
+    columns, zeros = jnp.concatenate([matrix.T, b[None]]), jnp.zeros_like(b)
+    start = columns, jnp.zeros_like(columns[:, 0]), zeros, jnp.full_like(index, -1), zeros
+    columns, row, factors, cleared, pivots = lax.fori_loop(
+        jnp.int32(0), jnp.int32(len(b)), choose_pivot, start
+    )
+    solved = (columns[-1] - row[-1] * factors) / pivots
+    return jnp.where(cleared[None] == index[:, None], solved[None], 0).sum(1)

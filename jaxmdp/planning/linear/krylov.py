@@ -1,0 +1,29 @@
+"""Restarted BiCGStab. It breaks down on cycles, so sweeps replace any round that does not help."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxmdp.batching import select
+from jaxmdp.planning.linear.sweeps import sweep
+from jaxmdp.planning.linear.system import Attempt, Goal, System
+
+_STEPS, _SWEEPS_AFTER_BREAKDOWN = 100, 1000
+
+
+def bicgstab(system: System, attempt: Attempt, goal: Goal) -> Attempt:
+    def restart(attempt: Attempt) -> Attempt:
+        b, size = attempt.residual, system.size(attempt.residual)
+        reduction = jnp.maximum(goal.residual / size, 10 * jnp.finfo(b.dtype).eps) / 2
+        steps = jnp.minimum(goal.max_sweeps - attempt.sweeps, _STEPS)
+        unit, _ = jax.scipy.sparse.linalg.bicgstab(
+            lambda z: z - system.apply(z), b / size, tol=reduction, maxiter=steps
+        )
+        left = b - size * (unit - system.apply(unit))
+        helped = system.size(left) < size / 2
+        attempt = select(helped, Attempt(attempt.solution + size * unit, left, attempt.sweeps + 1), attempt)
+        return sweep(
+            system, attempt, goal.within(attempt.sweeps + jnp.where(helped, 0, _SWEEPS_AFTER_BREAKDOWN))
+        )
+
+    return lax.while_loop(lambda attempt: goal.is_open(system, attempt), restart, attempt)

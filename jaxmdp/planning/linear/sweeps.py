@@ -1,0 +1,15 @@
+"""Plain sweeps."""
+
+from jaxmdp.batching import repeat
+from jaxmdp.planning.linear.system import Attempt, Goal, System
+
+
+def sweep(system: System, attempt: Attempt, goal: Goal) -> Attempt:
+    """Sums `b + apply(b) + ...`. The terms shrink with their own rounding, so this never stalls."""
+
+    def add_term(attempt: Attempt) -> Attempt:
+        return Attempt(
+            attempt.solution + attempt.residual, system.apply(attempt.residual), attempt.sweeps + 1
+        )
+
+    return repeat(add_term, attempt, goal.max_sweeps - attempt.sweeps, lambda a: goal.is_met(system, a))

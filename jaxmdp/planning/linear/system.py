@@ -1,0 +1,117 @@
+"""The linear system behind policy evaluation and every derivative.
+
+`v = b + discount * P v` is badly conditioned in the constant direction. So where no terminal state pins the
+values, the solvers can work on the deflated system `z = b + discount * (P z - z[anchor])`, whose speed and accuracy
+depend on how well the chain mixes and not on the discount. Then `v = z + discount * z[anchor] / (1 - discount)`.
+Deflation passes each state's rounding to all the others, so values of very different sizes go without it.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmdp.arrays import magnitude
+from jaxmdp.models.mdp import MDP, Chain
+from jaxmdp.pytrees import pytree, static
+
+# The most probability that a sweep or a backup may leave out.
+MOST_SKIPPED = 1e-4
+
+
+def is_unpinned(mdp: MDP) -> Array | bool:
+    """Whether adding a constant to the values adds a constant to their backup. A terminal state pins them."""
+    return ~mdp.terminal.any() if mdp.episodic else True
+
+
+@pytree
+class System:
+    """`z = b + apply(z)`, or its transpose."""
+
+    chain: Chain
+    discount: Array
+    complement: Array  # 1 - discount, to full precision
+    deflated: Array | bool
+    anchor: Array | None = None  # by default the last state
+    transposed: bool = static(default=False)
+    # Staying put half the time halves `z - apply(z)`, and lets sweeps converge on a periodic chain.
+    lazy: bool = static(default=False)
+    # Whether a factorisation must stay accurate where states are left only rarely. It rules out deflation.
+    has_rare_exits: bool = static(default=False)
+
+    @classmethod
+    def of(cls, mdp: MDP, policy: Array, deflated: Array | bool, has_rare_exits: bool = False) -> "System":
+        return cls(mdp.follow(policy), mdp.discount, mdp.complement, deflated, has_rare_exits=has_rare_exits)
+
+    @property
+    def transpose(self) -> "System":
+        return dataclasses.replace(self, transposed=not self.transposed)
+
+    @property
+    def anchor_state(self) -> Array | int:
+        return -1 if self.anchor is None else self.anchor
+
+    def drift(self, z: Array) -> Array:
+        """What `apply` leaves out of each step. Over 1 - discount, it turns a solution into values."""
+        return jnp.where(self.deflated, self.discount * z[self.anchor_state], 0)
+
+    def apply(self, z: Array, deflation_sign: int = -1) -> Array:
+        """With a `deflation_sign` of 1 and `abs(z)`, it adds up the sizes of the terms instead."""
+        if self.transposed:
+            drift = deflation_sign * jnp.where(self.deflated, self.discount * z.sum(), 0)
+            moved = (self.discount * self.chain.spread(z)).at[self.anchor_state].add(drift)
+        else:
+            moved = self.discount * self.chain.expect(z) + deflation_sign * self.drift(z)
+        return (z + moved) / 2 if self.lazy else moved
+
+    def coarsened(self, mass: Array | float) -> "System":
+        return dataclasses.replace(self, chain=Chain(self.chain.storage.coarsened(mass), self.chain.weights))
+
+    @property
+    def rough(self) -> "System":
+        """Close enough to steer by: it may skip a hundredth of the probability that the discount takes."""
+        return self.coarsened(jnp.minimum(self.complement / 100, MOST_SKIPPED))
+
+    def size(self, z: Array) -> Array:
+        """The norm that a step of the chain cannot increase."""
+        return jnp.abs(z).sum() if self.transposed else magnitude(z)
+
+    def matrix(self) -> Array:
+        """The matrix of `z - apply(z)`, never transposed."""
+        transitions = self.chain.matrix()
+        identity = jnp.eye(len(transitions), dtype=transitions.dtype)
+        deflation = jnp.where(self.deflated, identity[None, self.anchor_state], 0)
+        return (identity - self.discount * (transitions - deflation)) / (2 if self.lazy else 1)
+
+
+class Attempt(NamedTuple):
+    """An approximate solution, the residual that it leaves, and the work that it took."""
+
+    solution: Array
+    residual: Array
+    sweeps: Array
+
+    def finished(self, correction: Array) -> "Attempt":
+        return Attempt(self.solution + correction, jnp.zeros_like(correction), self.sweeps + 1)
+
+
+class Goal(NamedTuple):
+    """When an iterative solve may stop."""
+
+    residual: Array | float
+    max_sweeps: Array | int
+    # From this many sweeps on, the looser residual will do.
+    patience: Array | int = 0
+    loose_residual: Array | float = 0.0
+
+    def is_met(self, system: System, attempt: Attempt) -> Array:
+        loose = jnp.where(attempt.sweeps >= self.patience, self.loose_residual, 0)
+        # Written so that NaN counts as met, and stops the loop.
+        return ~(system.size(attempt.residual) > jnp.maximum(self.residual, loose))
+
+    def is_open(self, system: System, attempt: Attempt) -> Array:
+        return ~self.is_met(system, attempt) & (attempt.sweeps < self.max_sweeps)
+
+    def within(self, sweeps: Array | int) -> "Goal":
+        return self._replace(max_sweeps=jnp.minimum(self.max_sweeps, sweeps))

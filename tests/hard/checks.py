@@ -1,0 +1,251 @@
+"""Every function that returns a number, against the exact answer, state by state.
+
+A check raises AssertionError if an answer is wrong, and SolveError if a model that has an answer was refused.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxmdp
+from tests.hard import models
+from tests.hard.exact import Chain, Exact
+
+# Plain iteration errs by a few roundings in each step. An answer may err by this many, and a bound by the second.
+ROUNDINGS, BOUND_ROUNDINGS = 200, 20_000
+
+
+class Case:
+    def __init__(self, seed, setting):
+        self.seed, self.setting, self.model = seed, setting, models.draw(seed, setting)
+        self.exact, self.mdp = Exact(self.model), models.build(self.model, setting, seed)
+        self.policy, self.roundoff = self.copied(self.model.policy), np.finfo(self.mdp.dtype).eps / 2
+        self.negligible = 1e-200 if setting.float64 else 1e-22
+
+    def copied(self, table):
+        return models.copied(table, self.setting)
+
+    def own(self, table):
+        """The rows of the first copy."""
+        return np.asarray(table)[: self.setting.states]
+
+    def merged(self, table):
+        return np.asarray(table, float).reshape(self.setting.copies, -1, *table.shape[1:]).sum(0)
+
+    @functools.cached_property
+    def optimum(self):
+        return self.exact.optimum(np.zeros(self.setting.states, int))
+
+    @functools.cached_property
+    def chain(self):
+        return self.exact.chain(self.model.policy)
+
+    def plain_error(self, chain, sizes):
+        """What one rounding in each step adds up to, for rewards of these sizes."""
+        return self.roundoff * chain.solve(chain.solve(sizes))
+
+    def assert_close(self, found, exact, allowed, what):
+        error, allowed = np.abs(np.asarray(found, float) - exact), allowed + self.negligible
+        worst = np.unravel_index(
+            np.argmax(~(error <= allowed) * (1 + np.nan_to_num(error / allowed))), error.shape
+        )
+        assert (error <= allowed).all(), (
+            f"{what} at {list(map(int, worst))}: {np.asarray(found)[worst]} for {float(exact[worst])}, "
+            f"allowed {float(np.broadcast_to(allowed, error.shape)[worst]):.3g}"
+        )
+
+    def assert_solved(self, solution, values, chain, sizes):
+        bounds, plain = np.asarray(solution.error_bounds, float), self.plain_error(chain, sizes)
+        assert solution.error_bound == bounds.max()
+        self.assert_close(solution.values, self.copied(values), bounds, "outside its bound")
+        self.assert_close(solution.values, self.copied(values), ROUNDINGS * self.copied(plain), "inaccurate")
+        if not np.isfinite(bounds).all():
+            raise jaxmdp.SolveError("No upper bound was certified.")
+        # A bound must also cover the actions that are nearly as good, and what those lead to.
+        reach = plain.max() * (self.model.traits.count("ties") + self.model.traits.count("one prize") > 0)
+        self.assert_close(bounds, 0 * bounds, BOUND_ROUNDINGS * self.copied(plain + reach), "loose bound")
+
+
+def optimal(solver, case):
+    solution, (values, policy, chain) = solver(case.mdp), case.optimum
+    case.assert_solved(solution, values, chain, case.exact.earned(policy, np.abs(case.exact.rewards)))
+    if case.setting.copies == 1:
+        taken = np.asarray(solution.policy)
+        earned = case.exact.chain(taken).solve(case.exact.earned(taken))
+        case.assert_close(
+            solution.values, earned, np.asarray(solution.error_bounds), "not the policy's value"
+        )
+
+
+def evaluate(case):
+    exact, policy = case.exact, case.model.policy
+    values, sizes = case.chain.solve(exact.earned(policy)), exact.earned(policy, np.abs(exact.rewards))
+    case.assert_solved(jaxmdp.evaluate(case.mdp, case.policy), values, case.chain, sizes)
+
+
+def soft(case):
+    if case.model.discount < 1:
+        temperature = np.abs(case.model.rewards).mean(1).min() + 0.01
+        values, policy, chain = case.exact.optimum(case.model.policy, temperature)
+        sizes = case.exact.earned(policy, np.abs(case.exact.rewards) + temperature)
+        case.assert_solved(jaxmdp.solve(case.mdp, temperature=temperature), values, chain, sizes)
+
+
+def finite_horizon(case):
+    solution, rows = jaxmdp.solve_finite_horizon(case.mdp, 20), [np.zeros(case.setting.states)]
+    for _ in range(20):
+        rows.insert(0, case.exact.backup(rows[0]).max(1))
+    exact = case.copied(np.array(rows).T).T
+    case.assert_close(solution.values, exact, np.asarray(solution.error_bounds), "outside its bound")
+    sizes = np.abs(case.exact.rewards) + case.exact.table @ np.abs(rows[1])
+    q, found = case.exact.backup(rows[1]), case.own(jaxmdp.bellman(case.mdp, exact[1].astype(float)))
+    live = case.model.allowed
+    case.assert_close(found[live], q[live], ROUNDINGS * case.roundoff * sizes[live], "one backup")
+
+
+def average(case):
+    if case.setting.copies > 1 or case.setting.episodic:
+        return
+    # At a discount this near 1, the best policy has the best gain from every state.
+    patient = Exact(case.model._replace(discount=1 - np.longdouble(2.0**-45)))
+    best = patient.optimum(np.zeros(case.setting.states, int))[1]
+    shares = case.exact.long_run_shares(best)
+    gains, sizes = shares @ case.exact.earned(best), shares @ np.abs(case.exact.earned(best))
+    solution = jaxmdp.solve_average(case.mdp, strict=False)
+    if solution.status == jaxmdp.Status.GAINS_DIFFER:
+        assert np.ptp(gains) > 0, "the gains do not differ"
+        return
+    if not solution.converged:
+        raise jaxmdp.SolveError(jaxmdp.Status(int(solution.status)).name)
+    taken, gain, bound = np.asarray(solution.policy), float(solution.gain), float(solution.error_bound)
+    own = case.exact.long_run_shares(taken) @ case.exact.earned(taken)
+    case.assert_close(np.full(len(own), gain), own, bound, "not the policy's gain")
+    assert gains.max() <= gain + bound + 1e-17 * sizes.max(), "a policy gains more"
+
+
+def occupancy(case):
+    start = ~case.model.terminal / (~case.model.terminal).sum()
+    visits = case.chain.solve(start, True)
+    allowed = ROUNDINGS * case.roundoff * (case.chain.solve(visits, True) + case.roundoff * visits.sum())
+    found = case.merged(jaxmdp.occupancy(case.mdp, case.policy)).sum(1)
+    case.assert_close(
+        found, visits * ~case.model.terminal, np.minimum(allowed, 0.03 * visits.sum()), "visits"
+    )
+
+
+def stationary(case):
+    shares = case.exact.long_run_shares(case.model.policy)
+    if case.setting.episodic or len(shares) > 1:
+        return
+    found = case.merged(jaxmdp.stationary_distribution(case.mdp, case.policy))
+    # Elimination is right relative to each share. Iteration is certified relative to their sum.
+    size = case.setting.states * case.setting.copies
+    scale = shares[0] if size <= 128 else 100 if size <= 3000 else 0.01 / ROUNDINGS / case.roundoff
+    case.assert_close(found, shares[0], ROUNDINGS * case.roundoff * scale, "share")
+
+
+def variance(case):
+    exact, policy, discount = case.exact, case.model.policy, case.model.discount
+    values = case.chain.solve(exact.earned(policy))
+    surprise = exact.rewards[..., None] + discount * values - values[:, None, None]
+    squared = Chain(case.chain.matrix, np.longdouble(discount) ** 2)
+    own = exact.earned(policy, (exact.table * surprise**2).sum(2))
+    # A surprise is as uncertain as the values on both sides of it.
+    doubt = ROUNDINGS * case.plain_error(case.chain, exact.earned(policy, np.abs(exact.rewards)))
+    doubt = doubt + doubt[:, None, None]
+    allowed = exact.earned(policy, (exact.table * doubt * (2 * np.abs(surprise) + doubt)).sum(2))
+    allowed = squared.solve(allowed) + ROUNDINGS * case.plain_error(squared, own)
+    expected = squared.solve(own)
+    if expected.max() < 1e34:
+        found = jaxmdp.return_variance(case.mdp, case.policy)
+        case.assert_close(case.own(found), expected, allowed, "variance")
+
+
+@jax.jit
+def _slopes(mdp, policy, weights):
+    """The values are linear in the rewards. Both modes differentiate them along the rewards themselves."""
+
+    def values(scales):
+        return jaxmdp.evaluate(mdp.paying(scales[:, None] * mdp.rewards), policy).values
+
+    found, linear = jax.linearize(values, jnp.ones_like(weights))
+    return found, linear(jnp.ones_like(weights)), jax.linear_transpose(linear, weights)(weights)[0]
+
+
+def derivatives(case):
+    exact, policy = case.exact, case.model.policy
+    weights = np.arange(len(case.policy)) == case.setting.states - 1
+    values, forward, backward = _slopes(case.mdp, case.policy, weights.astype(case.mdp.dtype))
+    if np.isnan([values, forward, backward]).any():
+        raise jaxmdp.SolveError("NaN")
+    earned, sizes = exact.earned(policy), exact.earned(policy, np.abs(exact.rewards))
+    allowed = ROUNDINGS * case.plain_error(case.chain, sizes)
+    case.assert_close(case.own(forward), case.chain.solve(earned), allowed, "forward")
+    visits = case.chain.solve(case.own(weights), True)
+    case.assert_close(case.merged(backward), visits * earned, allowed[-1], "backward")
+
+
+def constrained(case):
+    if case.model.discount == 1 or case.setting.copies > 1:
+        return
+    exact, rng = case.exact, np.random.default_rng(case.seed)
+    costs = rng.random(exact.rewards.shape) * 10.0 ** rng.choice([0, 0, 0, -6, 6], exact.rewards.shape)
+    costs *= ~case.model.terminal[:, None]
+    start = ~case.model.terminal / (~case.model.terminal).sum()
+    limit = float(start @ case.chain.solve(exact.earned(case.model.policy, costs)))
+    found = jaxmdp.solve_constrained(case.mdp, costs, limit)
+    policy = np.asarray(found.policy)
+    visits = exact.chain(policy).solve(start, True)
+    assert visits @ exact.earned(policy, costs) <= limit * (1 + 1e-3), "over the limit"
+    slack = 1e-3 * visits @ exact.earned(policy, np.abs(exact.rewards)) + case.negligible
+    assert abs(visits @ exact.earned(policy) - float(found.value)) <= slack, "not the policy's value"
+    priced = Exact(case.model._replace(rewards=case.model.rewards - float(found.multipliers) * costs))
+    ceiling = start @ priced.optimum(np.zeros(len(start), int))[0] + float(found.multipliers) * limit
+    assert ceiling <= float(found.value) + float(found.error_bound) + 1e-9 * slack, "outside its bound"
+
+
+CHECKS = {
+    **{
+        solver.__name__: functools.partial(optimal, solver)
+        for solver in (
+            jaxmdp.solve,
+            jaxmdp.value_iteration,
+            jaxmdp.policy_iteration,
+            jaxmdp.modified_policy_iteration,
+        )
+    },
+    **{
+        check.__name__: check
+        for check in (
+            evaluate,
+            soft,
+            finite_horizon,
+            average,
+            occupancy,
+            stationary,
+            variance,
+            derivatives,
+            constrained,
+        )
+    },
+}
+
+
+def run(setting, seeds, names):
+    """Yields each check's name, its verdict ("right", "refused" or "wrong") and, unless it was right, the details."""
+    with jax.enable_x64(setting.float64), models.small_limits(setting):
+        for seed in seeds:
+            case = Case(seed, setting)
+            label = f"{setting}, seed {seed} ({case.model.traits}, discount {case.model.discount})"
+            for name in names:
+                try:
+                    CHECKS[name](case)
+                    yield name, "right", ""
+                except (AssertionError, jaxmdp.SolveError) as error:
+                    yield (
+                        name,
+                        "wrong" if isinstance(error, AssertionError) else "refused",
+                        f"{label}: {error}",
+                    )
