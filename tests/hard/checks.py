@@ -65,6 +65,9 @@ class Case:
             raise jaxmdp.SolveError("No upper bound was certified.")
         # A bound must also cover the actions that are nearly as good, and what those lead to.
         reach = plain.max() * (self.model.traits.count("ties") + self.model.traits.count("one prize") > 0)
+        # Values of one size may share a bound, which takes no account of early ends.
+        horizon = 1 / (1 - self.model.discount) if self.model.discount < 1 else 0
+        reach = reach + self.roundoff * horizon * chain.solve(sizes)
         self.assert_close(bounds, 0 * bounds, BOUND_ROUNDINGS * self.copied(plain + reach), "loose bound")
 
 

@@ -7,6 +7,7 @@ implicit step of value iteration, so it converges on periodic models, and no pol
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -22,6 +23,9 @@ from jaxmdp.planning.engine.controls import Controls
 from jaxmdp.planning.engine.loop import Backup, Iterate, Progress, run
 from jaxmdp.planning.engine.methods import PolicyStep, shaped_rewards
 from jaxmdp.planning.engine.outcome import LOOSE_BOUND, Outcome, first_of, judge
+from jaxmdp.planning.linear import gth
+from jaxmdp.planning.linear.direct import SOMETIMES_DIRECT
+from jaxmdp.planning.linear.system import System, is_unpinned
 from jaxmdp.planning.solution import Status
 
 _DEFAULT_ITERATIONS, _INNER_ITERATIONS = 1000, 10_000
@@ -29,25 +33,31 @@ _DEFAULT_ITERATIONS, _INNER_ITERATIONS = 1000, 10_000
 _FIRST_COMPLEMENT = 1e-4
 # A correction is solved until it leaves this share of the spread.
 _INNER_REDUCTION = 1e-4
+# Not a fault by itself, but the cause if the solve then stalls.
+_GAINS_MAY_DIFFER = -1
 
 
 class _Average(Criterion):
     has_gain = True
+    reduction = 1.0
 
     def fault(self, mdp: MDP, choice: Choice, old: Iterate, new: Iterate) -> Array:
-        def gains_differ(_: Array) -> Array:
-            """Whether some states can never leave the low residuals, while the policy stays among the high ones."""
+        def look_for_classes(fault: Array) -> Array:
             doubt = new.rounding + mdp.reward_error
             least, most = new.backed_up - doubt, new.backed_up + doubt
             above, below = maxima(least, -most)
-            divide = above / 2 - below / 2
-            return (
-                ~can_reach(mdp, None, most >= divide).all()
-                & ~can_reach(mdp, new.policy, least <= divide).all()
-            )
+            high, low = least > above / 2 - below / 2, most < above / 2 - below / 2
 
-        slow = new.spread > old.spread / 10
-        return first_of((when(slow, gains_differ, jnp.bool_(False)), Status.GAINS_DIFFER))
+            def gains_differ(exits_up: Array, exits_down: Array) -> Array:
+                """Whether some states can never leave the low residuals, while the policy stays among the high."""
+                escapes, falls = can_reach(mdp, None, exits_up), can_reach(mdp, new.policy, exits_down)
+                return (low & ~escapes).any() & (high & ~falls).any()
+
+            # The second test passes over the states whose rounding hides which side they are on.
+            certain, likely = jax.vmap(gains_differ)(jnp.stack([~low, high]), jnp.stack([~high, low]))
+            return first_of((certain, Status.GAINS_DIFFER), (likely, _GAINS_MAY_DIFFER), (True, fault))
+
+        return when(~old.pending & (new.spread > old.spread / 10), look_for_classes, old.fault)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +65,6 @@ class ImplicitStep:
     """Its memory is the last spread, and one minus the discount of the last correction."""
 
     evaluation = None
-    reduction = 1.0
 
     def init(self, mdp: MDP) -> tuple[Array, Array]:
         return jnp.full((), jnp.inf, mdp.dtype), jnp.full((), _FIRST_COMPLEMENT, mdp.dtype)
@@ -64,14 +73,30 @@ class ImplicitStep:
         self, backup: Backup, progress: Progress, limit: Array
     ) -> tuple[Array, int, tuple[Array, Array]]:
         mdp, iterate, (last_spread, complement) = backup.mdp, progress.iterate, progress.memory
-        # Any nearer to 1, and the discounted solve would be all rounding.
-        lower = jnp.maximum(complement / 10, max(200 * unit_roundoff(mdp.dtype), 1e-12))
+        roundoff, can_eliminate = unit_roundoff(mdp.dtype), mdp.num_states <= SOMETIMES_DIRECT
+        # Any nearer to 1, and a discounted solve would be all rounding. Elimination can go much further.
+        least = max(200 * roundoff, 1e-9)
+        lower = jnp.maximum(complement / 10, 1e4 * roundoff**2 if can_eliminate else least)
         complement = jnp.where(iterate.spread > last_spread / 10, lower, complement)
-        shaped = mdp.with_complement(complement).paying(jnp.where(mdp.live, shaped_rewards(iterate), 0))
-        tol = jnp.maximum(iterate.spread * _INNER_REDUCTION, iterate.target / 2) / complement
+        stuck = can_eliminate and complement < least
+        shaped = mdp.with_complement(jnp.maximum(complement, least))
+        shaped = shaped.paying(jnp.where(mdp.live, shaped_rewards(iterate), 0))
+        tol = jnp.maximum(iterate.spread * _INNER_REDUCTION, iterate.target / 2) / shaped.complement
         inner = Centred.of(shaped, backup.choice, tol)
-        found = run(inner, PolicyStep(partial=True), inner.first(None), 0, jnp.int32(_INNER_ITERATIONS))
-        return found.iterate.backed_up, 1, (iterate.spread, complement)
+        found = run(
+            inner,
+            PolicyStep(partial=True),
+            inner.first(None),
+            0,
+            jnp.where(stuck, 0, jnp.int32(_INNER_ITERATIONS)),
+        )
+
+        def evaluate_exactly(_: Array) -> Array:
+            system = System.of(mdp.with_complement(complement), iterate.policy, is_unpinned(mdp))
+            return gth.solve(dataclasses.replace(system, complement=complement), iterate.residual)
+
+        correction = when(stuck, evaluate_exactly, found.iterate.backed_up)
+        return correction, 1, (iterate.spread, complement)
 
 
 def search(mdp: MDP, choice: Choice, controls: Controls) -> Outcome:
@@ -89,7 +114,6 @@ def search(mdp: MDP, choice: Choice, controls: Controls) -> Outcome:
         mdp, choice, _Average(), ImplicitStep(), first, worth_tightening=worth_tightening
     )
     found, iterations, _ = certified.progress
-    assert found.policy is not None and found.remainder is not None
     bound = ROUND_UP * jnp.maximum(certified.excess.max(), 0) + roundoff * jnp.abs(found.gain)
     bias = (found.values - found.values[0]) + (found.remainder - found.remainder[0])
     # Rewards that cancel can leave a gain near 0, whose bound is then their rounding.
@@ -97,13 +121,14 @@ def search(mdp: MDP, choice: Choice, controls: Controls) -> Outcome:
     size = jnp.maximum(jnp.abs(found.gain), cancelled)
     size = jnp.where(jnp.isfinite(bound), size, jnp.inf)
     status = judge(bound, size, tol, found.settled, found.stopped)
+    differ = (found.fault == Status.GAINS_DIFFER) | ((found.fault == _GAINS_MAY_DIFFER) & found.stopped)
     return Outcome(
         values=bias,
         q=found.q - found.gain + bias[:, None],
         offset=found.gain,
         decision=found.policy,
         bounds=jnp.full_like(bias, bound),
-        status=jnp.where(found.fault != Status.CONVERGED, found.fault, status),
+        status=first_of((differ, Status.GAINS_DIFFER), (True, status)),
         iterations=iterations,
         by_state=jnp.bool_(False),
     )

@@ -11,6 +11,7 @@ from jaxmdp.planning.engine.certificate import Start, conclude, solve_and_certif
 from jaxmdp.planning.engine.choice import Choice
 from jaxmdp.planning.engine.compensated import Criterion
 from jaxmdp.planning.engine.loop import Iterate, Method, run
+from jaxmdp.planning.engine.methods import finishing
 from jaxmdp.planning.engine.outcome import LOOSE_BOUND, UNREFINED, Outcome, decide, judge
 from jaxmdp.planning.solution import Status
 
@@ -38,7 +39,7 @@ def search(
         q=found.q,
         offset=offset,
         decision=decide(choice, found.q, choice.act(mdp, found.q)),
-        bounds=jnp.full_like(sizes, bound),
+        bounds=jnp.where(mdp.terminal, 0, bound),
         status=jnp.where(unrefined, UNREFINED, status),
         iterations=iterations,
         by_state=jnp.bool_(False),
@@ -67,6 +68,8 @@ def refine(
 ) -> Outcome:
     # The bound pays for the residual, for the margin and for an action nearly as good: under 8 residuals in all.
     floor = 0.0 if tol is None else tol * mdp.complement / 8
-    certified = solve_and_certify(mdp, choice, Criterion(), method, Start(start, None, floor, done, limit))
+    certified = solve_and_certify(
+        mdp, choice, Criterion(), finishing(method), Start(start, None, floor, done, limit)
+    )
     errors = certified.errors + jnp.maximum(certified.excess.max(), 0) / mdp.complement
     return conclude(mdp, choice, certified, errors, tol)

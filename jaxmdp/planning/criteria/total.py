@@ -18,7 +18,7 @@ from jaxmdp.planning.engine.certificate import Start, conclude, solve_and_certif
 from jaxmdp.planning.engine.choice import Choice, as_probabilities
 from jaxmdp.planning.engine.compensated import Criterion, add, advantages
 from jaxmdp.planning.engine.loop import Iterate, Method, run
-from jaxmdp.planning.engine.methods import PolicyStep, Sweeps
+from jaxmdp.planning.engine.methods import Sweeps, finishing
 from jaxmdp.planning.engine.outcome import Outcome, first_of
 from jaxmdp.planning.linear.direct import SOMETIMES_DIRECT
 from jaxmdp.planning.solution import Status
@@ -32,11 +32,10 @@ class _Total(Criterion):
         # Only elimination can follow an exit that is rarer than the rounding of a value.
         return super().resolution(mdp) if mdp.num_states <= SOMETIMES_DIRECT else 1 / 16
 
-    def improve(self, mdp: MDP, q: Array, policy: Array, best: Array, tolerance: Array) -> Array:
-        own = jnp.where(mdp.terminal, 0, jnp.abs(pick(q, policy)))
-        # After a partial evaluation, a gain may be nothing but the residual.
-        needed = tolerance + jnp.where(own > tolerance, own, 0).max()
-        strength = jnp.log2(pick(q, best) - pick(q, policy)) - jnp.log2(needed)
+    def improve(
+        self, mdp: MDP, policy: Array, best: Array, gains: Array, tolerance: Array, spread: Array
+    ) -> Array:
+        strength = jnp.log2(gains) - jnp.log2(tolerance + spread)
 
         def drop_weakest(carry: tuple[Array, Array]) -> tuple[Array, Array]:
             changed = carry[0]
@@ -45,7 +44,8 @@ class _Total(Criterion):
             weakest = strength <= jnp.where(stuck, strength, jnp.inf).min() + 4
             return changed & ~(stuck & weakest), stuck.any()
 
-        changed = (strength > 0) & ~mdp.terminal
+        # After a partial evaluation, a gain may be nothing but the residual.
+        changed = gains > spread
         return jnp.where(
             lax.while_loop(lambda c: c[1], drop_weakest, (changed, changed.any()))[0], best, policy
         )
@@ -68,7 +68,7 @@ def search(
             # Sweeps may settle on a value that no ending policy earns, or never settle. They only give a start.
             most = jnp.minimum(limit - 1, 10**4 + 10 * mdp.num_states)
             most = jnp.where(can_reach(mdp, None, mdp.terminal).all(), most, 0)
-            (guess, iterations, _), method = run(centred, method, guess, done, most), PolicyStep()
+            guess, iterations, _ = run(centred, method, guess, done, most)
         values, preferred = guess.values, guess.q >= (guess.q.max(1) - guess.rounding)[:, None]
     if choice.policy is None:
         policy, can_end = ending_policy(mdp, preferred)
@@ -77,13 +77,12 @@ def search(
         policy, can_end = choice.policy, can_reach(mdp, choice.policy, mdp.terminal)
 
     first = Start(values, policy, 0.0, iterations, jnp.where(can_end.all(), limit, 0))
-    certified = solve_and_certify(mdp, choice, _Total(), method, first, policy_only=True)
+    certified = solve_and_certify(mdp, choice, _Total(), finishing(method), first, policy_only=True)
     found = certified.progress.iterate
     errors = jnp.where((certified.excess <= 0).all(), certified.errors, jnp.inf)
     outcome, fault = conclude(mdp, choice, certified, errors, tol), found.fault
     if choice.is_greedy:
         rise, fault = _ceiling(mdp, found, errors, limit)
-        assert found.remainder is not None
         bounds = jnp.maximum(outcome.bounds, ROUND_UP * (rise + jnp.abs(found.remainder)))
         missed = (outcome.status == Status.CONVERGED) & (tol is not None and magnitude(bounds) > tol)
         outcome = outcome._replace(
@@ -104,7 +103,6 @@ def _ceiling(mdp: MDP, found: Iterate, errors: Array, limit: Array) -> tuple[Arr
 
     It is infinite if none are found, as when a cycle's gains and losses cancel.
     """
-    assert found.remainder is not None and found.errors is not None and found.policy is not None
     known, resolution = jnp.isfinite(errors).all(), _Total().resolution(mdp)
     errors = jnp.where(known, errors, 0)
     affordable = min(_CEILING_WORK // (mdp.rewards.size * mdp.storage.num_outcomes), _CEILING_SWEEPS)

@@ -22,9 +22,11 @@ from jaxmdp.planning.engine.loop import Iterate, Method, Progress, run
 from jaxmdp.planning.engine.outcome import Outcome, decide, judge
 from jaxmdp.planning.solution import Status
 
-# The margin, in roundings. It must exceed the error model's own rounding, which is at most one, and twice the
-# residual at which that model stops.
+# The margin, in roundings, and the share of it that the error model may leave as its residual.
 _MARGIN, _ROUGHNESS = 1.5, 1 / 8
+# The error model has rounding of its own, and pays itself this many times that: once for the rounding, and the
+# rest for a residual and a slightly better action.
+_SURCHARGE = 3.0
 # Adding up the error model's rewards rounds a little more.
 _ERROR_SLACK = 1.25
 # The error model may take this many iterations more than the model itself was allowed.
@@ -60,13 +62,12 @@ def solve_and_certify(
     `worth_tightening` is given the solution and the excess at errors of 0, and can skip the error model.
     """
 
-    def solve_one(carry: tuple[Array, Array, Start], _: None) -> tuple[Any, tuple[Progress, Array]]:
+    def solve_one(carry: tuple[Array, Array, Start], surcharge: Array) -> tuple[Any, tuple[Progress, Array]]:
         rewards, old_margin, given = carry
-        exact = Compensated(mdp, choice, criterion, rewards, given.floor, method.reduction)
-        progress = run(exact, method, exact.first(given.values, given.policy), given.done, given.limit)
+        exact = Compensated(mdp, choice, criterion, rewards, given.floor, surcharge, given.policy)
+        progress = run(exact, method, exact.first(given.values), given.done, given.limit)
         found = progress.iterate
-        assert found.errors is not None and found.policy is not None
-        highest = found.q + _ERROR_SLACK * found.errors
+        highest = found.q + (_ERROR_SLACK - surcharge) * found.errors
         if policy_only and choice.is_greedy:
             highest = jnp.where(jnp.arange(mdp.num_actions)[None] == found.policy[:, None], highest, -jnp.inf)
         q_sizes, choice_error = choice.rounding(mdp, found.q, found.backed_up)
@@ -76,7 +77,7 @@ def solve_and_certify(
         # The policy's own action pays the residual's size, so that one solution bounds the error both ways.
         shift = jnp.abs(residual) - found.backed_up + choice_error * q_sizes + mdp.reward_error
         margin = _MARGIN * found.rounding + jnp.abs(residual) + mdp.reward_error
-        wanted = (given.limit > 0) & (found.fault == Status.CONVERGED) & jnp.isfinite(found.spread)
+        wanted = (given.limit > 0) & (found.fault <= Status.CONVERGED) & jnp.isfinite(found.spread)
         if worth_tightening is not None:
             wanted &= worth_tightening(found, choice.values(mdp, highest) + shift)
         limit = jnp.where(wanted, jnp.minimum(given.limit, 2**30) + _EXTRA_ITERATIONS, 0)
@@ -87,7 +88,7 @@ def solve_and_certify(
     zeros = jnp.zeros_like(start.values)
     start = start._replace(floor=zeros + start.floor, done=jnp.int32(start.done))
     # As two turns of one scan, the model and its error model share their compiled code.
-    both, excess = lax.scan(solve_one, (mdp.rewards, zeros, start), length=2)[1]
+    both, excess = lax.scan(solve_one, (mdp.rewards, zeros, start), jnp.array([0, _SURCHARGE], mdp.dtype))[1]
     solved = jax.tree.map(lambda x: x[0], both)
     return Certified(solved, both.iterate.values[1], jnp.where(mdp.terminal, 0, excess[1]))
 
@@ -95,7 +96,6 @@ def solve_and_certify(
 def conclude(mdp: MDP, choice: Choice, certified: Certified, errors: Array, tol: Array | None) -> Outcome:
     """The outcome of a discounted or total solve whose values, as two floats, have these errors."""
     found, iterations, memory = certified.progress
-    assert found.policy is not None and found.remainder is not None
     bounds = jnp.where(mdp.terminal, 0, ROUND_UP * (errors + jnp.abs(found.remainder)))
     # From the values afresh: `values + advantages` would lose a small Q-value in a state of great worth.
     q = backup(mdp, found.values)

@@ -9,17 +9,18 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmdp.arrays import magnitude, maxima, pick, two_sum, unit_roundoff
+from jaxmdp.arrays import maxima, pick, row_argmax, two_sum, unit_roundoff
 from jaxmdp.models.mdp import MDP
-from jaxmdp.planning.engine.centred import SETTLED_SHARE
+from jaxmdp.planning.bellman import mask_forbidden
 from jaxmdp.planning.engine.choice import Choice, average
 from jaxmdp.planning.engine.loop import Iterate
 from jaxmdp.planning.linear.system import System, is_unpinned
 from jaxmdp.planning.solution import Status
 
-_MAX_SETBACKS = 8
-# A value that shrinks this much in one step is mostly that step's error, and is better started again from 0.
-_COLLAPSE = 1e-3
+# Each setback doubles the tolerance, up to a point, and the last ends the solve.
+_FORGIVEN_SETBACKS, _MAX_SETBACKS = 3, 8
+# The roundings of a correction that may be wrong, a linear solve's included.
+_CORRECTION_NOISE = 32
 
 
 class Criterion:
@@ -27,14 +28,18 @@ class Criterion:
 
     # Whether the residual settles at a constant other than 0.
     has_gain = False
+    # A step that keeps the policy and leaves this share of the spread is a setback.
+    reduction = 1 / 2
 
     def resolution(self, mdp: MDP) -> float:
         """The share of a value below which a difference from it goes unresolved. Two remainders are this large."""
         return 2 * unit_roundoff(mdp.dtype)
 
-    def improve(self, mdp: MDP, q: Array, policy: Array, best: Array, tolerance: Array) -> Array:
-        """The next actions. One changes only for a gain that rounding cannot explain, so ties cannot flip."""
-        return jnp.where(pick(q, best) - pick(q, policy) > tolerance, best, policy)
+    def improve(
+        self, mdp: MDP, policy: Array, best: Array, gains: Array, tolerance: Array, spread: Array
+    ) -> Array:
+        """The next actions, given what the best gain beyond their `tolerance`, and the policy's own residual."""
+        return jnp.where(gains > 0, best, policy)
 
     def fault(self, mdp: MDP, choice: Choice, old: Iterate, new: Iterate) -> Array:
         """The `Status` of a model that has turned out to have no solution."""
@@ -61,79 +66,111 @@ class Compensated:
     criterion: Criterion
     rewards: Array
     floor: Array  # [S]: a residual that is small enough, whatever the rounding
-    reduction: float  # the method's
+    surcharge: Array  # the multiple of its own rounding that each pair earns on top of its reward
+    policy: Array | None  # the first to evaluate, if not the greedy one
 
-    def first(self, values: Array, policy: Array | None) -> Iterate:
-        """A `policy` is evaluated once before anything may improve on it."""
-        remainder = jnp.zeros_like(values)
-        q, errors = self._advantages(values, remainder)
-        if policy is None:
-            return self._measure(values, remainder, q, errors, self.choice.act(self.mdp, q))
-        iterate = self._measure(values, remainder, q, errors, policy)
-        return iterate._replace(spread=jnp.maximum(iterate.spread, 2 * iterate.target))
-
-    def after(self, iterate: Iterate, correction: Array) -> Iterate:
-        mdp, old = self.mdp, iterate.policy
-        assert old is not None and iterate.remainder is not None
-        values, remainder = add(iterate.values, iterate.remainder, correction)
-        if not self.criterion.has_gain:
-            # Otherwise a value of exactly 0 would be approached a few digits a step, down to underflow.
-            collapsed = mdp.terminal | (jnp.abs(values) < _COLLAPSE * jnp.abs(iterate.values))
-            values, remainder = jnp.where(collapsed, 0, values), jnp.where(collapsed, 0, remainder)
-        q, errors = self._advantages(values, remainder)
-        policy = self.choice.act(mdp, q)
-        if self.choice.is_greedy:
-            policy = self.criterion.improve(mdp, q, old, policy, self._tolerance(pick(errors, old)))
-        same = (policy == old).all() if policy.ndim == 1 else (jnp.abs(policy - old) < 1e-3).all()
-        new = self._measure(values, remainder, q, errors, policy)
-        setback = iterate.same_policy & (new.spread >= self.reduction * iterate.spread)
-        setbacks = jnp.where(same, iterate.setbacks + setback.astype(jnp.int32), 0)
-        fault = self.criterion.fault(mdp, self.choice, iterate, new)
-        stopped = (setbacks >= _MAX_SETBACKS) | (fault != Status.CONVERGED)
-        return new._replace(stopped=stopped, same_policy=same, setbacks=setbacks, fault=fault)
+    def first(self, values: Array) -> Iterate:
+        """A placeholder, which the loop backs up before its first step. So the backup is compiled only once."""
+        mdp, zero, no = self.mdp, jnp.zeros((), values.dtype), jnp.bool_(False)
+        vector, table = jnp.zeros_like(values), jnp.zeros(mdp.allowed.shape, values.dtype)
+        policy = self.choice.act(mdp, mask_forbidden(mdp, table)) if self.policy is None else self.policy
+        return Iterate(
+            *(values, table, vector, zero, vector, zero, zero, vector, no),
+            remainder=vector,
+            errors=table,
+            policy=policy,
+            same_policy=no,
+            setbacks=jnp.int32(0),
+            reluctance=vector + 1,
+            fault=jnp.int32(Status.CONVERGED),
+            pending=~no,
+        )
 
     def system(self, iterate: Iterate) -> System:
-        assert iterate.policy is not None
         return System.of(self.mdp, iterate.policy, False, has_rare_exits=True)
 
-    def _advantages(self, values: Array, remainder: Array) -> tuple[Array, Array]:
-        return advantages(self.mdp, self.rewards, values, remainder, self.criterion.resolution(self.mdp))
+    def after(self, old: Iterate, correction: Array) -> Iterate:
+        mdp, noise = self.mdp, _CORRECTION_NOISE * unit_roundoff(self.mdp.dtype) * jnp.abs(correction)
+        values, remainder = add(old.values, old.remainder, correction)
+        if self.criterion.has_gain:
+            # Any constant may be taken out. This one keeps the values small where the rewards are.
+            anchor = jnp.abs(pick(self.rewards, old.policy)).argmin()
+            values, remainder = add(values, remainder, jnp.where(is_unpinned(mdp), -values[anchor], 0))
+        else:
+            # Otherwise a value of exactly 0 would be approached a few digits a step, down to underflow.
+            vanished = mdp.terminal | (jnp.abs(values) < noise)
+            values, remainder = jnp.where(vanished, 0, values), jnp.where(vanished, 0, remainder)
+        q, errors = advantages(mdp, self.rewards, values, remainder, self.criterion.resolution(mdp))
+        new = old._replace(values=values, remainder=remainder, q=q + self.surcharge * errors, errors=errors)
+        new, postponed = self._choose(new, noise.max())
+        new = self._measure(new, postponed)
 
-    def _tolerance(self, rounding: Array) -> Array:
-        return jnp.maximum(SETTLED_SHARE * rounding, self.floor)
+        setback = old.same_policy & ~old.pending & (new.spread >= self.criterion.reduction * old.spread)
+        setbacks = jnp.where(new.same_policy, old.setbacks + setback.astype(jnp.int32), 0)
+        fault = self.criterion.fault(mdp, self.choice, old, new)
+        stopped = (setbacks >= _MAX_SETBACKS) | (fault > Status.CONVERGED)
+        return new._replace(stopped=stopped, setbacks=setbacks, fault=fault, pending=jnp.bool_(False))
 
-    def _measure(self, values: Array, remainder: Array, q: Array, errors: Array, policy: Array) -> Iterate:
-        mdp, following = self.mdp, Choice(policy, self.choice.temperature)
-        backed_up = following.values(mdp, jnp.where(q > -jnp.inf, q, 0))
+    def _tolerance(self, iterate: Iterate, rounding: Array, floor: Array) -> Array:
+        leniency = (1 << jnp.minimum(iterate.setbacks, _FORGIVEN_SETBACKS)).astype(rounding.dtype)
+        return jnp.maximum(leniency / 2 * rounding, floor)
+
+    def _choose(self, iterate: Iterate, noise: Array) -> tuple[Iterate, Array]:
+        """Sets the next policy, and says whether a change that may be needed was put off."""
+        mdp, q, old = self.mdp, iterate.q, iterate.policy
+        unevaluated = iterate.pending & (self.policy is not None)
+        if self.choice.policy is not None:
+            return iterate._replace(same_policy=jnp.bool_(True)), jnp.bool_(False)
+        if not self.choice.is_greedy:
+            best = self.choice.act(mdp, q)
+            same = (jnp.abs(best - old) < 1e-3).all()
+            return iterate._replace(policy=jnp.where(unevaluated, old, best), same_policy=same), unevaluated
+
+        # An action must gain more than its own rounding. One that rarely moves has little, and little to gain.
+        tolerances = self._tolerance(iterate, iterate.errors, self.floor[:, None])
+        sure = q - iterate.reluctance[:, None] * tolerances
+        own, own_tolerance = pick(q, old), pick(tolerances, old)
+        own = own if self.criterion.has_gain else jnp.where(jnp.abs(own) <= own_tolerance, 0, own)
+        best = row_argmax(sure)
+        gains, tolerance = jnp.where(mdp.terminal, 0, pick(sure, best) - own), pick(tolerances, best)
+        # A gain that the last correction's error could explain gets another look after the next.
+        noise = jnp.where(unevaluated, jnp.inf, noise)
+        unsettled = jnp.where(mdp.terminal, 0, jnp.abs(own)).max()
+        policy = self.criterion.improve(
+            mdp, old, best, jnp.where(gains > noise, gains, 0), tolerance, unsettled
+        )
+        # Rounding also piles up over the horizon, and can fake a gain again and again between tied actions.
+        may_be_tie = gains < tolerance * jnp.minimum(8 / mdp.complement, 1e-2 / unit_roundoff(mdp.dtype))
+        iterate = iterate._replace(
+            policy=policy,
+            same_policy=(policy == old).all() & ~iterate.pending,
+            reluctance=jnp.where((policy != old) & may_be_tie, 2 * iterate.reluctance, iterate.reluctance),
+        )
+        return iterate, ((gains > 0) & (gains <= noise)).any()
+
+    def _measure(self, iterate: Iterate, postponed: Array) -> Iterate:
+        mdp, q, following = self.mdp, iterate.q, Choice(iterate.policy, self.choice.temperature)
+        backed_up = following.values(mdp, q)
         q_sizes, choice_error = following.rounding(mdp, q, backed_up)
-        rounding = average(mdp, policy, errors) + choice_error * q_sizes
-        tolerance, gain = self._tolerance(rounding), jnp.zeros((), mdp.dtype)
+        rounding = average(mdp, iterate.policy, iterate.errors) + choice_error * q_sizes
+        tolerance, gain = self._tolerance(iterate, rounding, self.floor), iterate.gain
         if self.criterion.has_gain:
             # The states with the least rounding have the most say.
             above, below = maxima(backed_up - tolerance, -backed_up - tolerance)
             gain = jnp.where(is_unpinned(mdp), above / 2 - below / 2, 0)
         distance = jnp.abs(backed_up - gain)
-        unsettled = ~(distance <= tolerance)
-        spread = magnitude(jnp.where(unsettled, distance, 0))
-        # Left in, the noise of the largest states would drown what the smallest still lack.
-        residual = jnp.where(distance <= tolerance / 2, 0, backed_up - gain)
-        smallest = jnp.where(unsettled, tolerance, tolerance.max()).min()
-        return Iterate(
-            values=values,
-            q=q,
+        settled = distance <= tolerance
+        spread, least = maxima(jnp.where(settled, 0, distance), jnp.where(settled, -jnp.inf, -tolerance))
+        target = jnp.where(spread > 0, jnp.maximum(-least / 2, unit_roundoff(mdp.dtype) * spread), 0)
+        return iterate._replace(
             backed_up=backed_up,
             gain=gain,
-            residual=residual,
-            spread=spread,
-            target=jnp.maximum(smallest / 2, unit_roundoff(mdp.dtype) * spread),
+            # Left in, the noise of the largest states would drown what the smallest still lack.
+            residual=jnp.where((distance <= tolerance / 2) | (spread == 0), 0, backed_up - gain),
+            # A change that was put off gets another look, even if there is nothing to correct.
+            spread=jnp.where(postponed & (spread == 0), jnp.finfo(mdp.dtype).tiny, spread),
+            target=target,
             rounding=rounding,
-            stopped=jnp.bool_(False),
-            remainder=remainder,
-            errors=errors,
-            policy=policy,
-            same_policy=jnp.bool_(self.choice.policy is not None),
-            setbacks=jnp.int32(0),
-            fault=jnp.int32(Status.CONVERGED),
         )
 
 

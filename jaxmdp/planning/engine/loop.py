@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmdp.arrays import unit_roundoff
+from jaxmdp.batching import when
 from jaxmdp.models.mdp import MDP
 from jaxmdp.planning.engine.choice import Choice
 from jaxmdp.planning.linear.choose import Evaluation
@@ -27,12 +28,14 @@ class Iterate(NamedTuple):
     target: Array  # the spread that is small enough
     rounding: Array  # bounds the error of `backed_up`, overall or in each state
     stopped: Array  # whether going on is useless
-    remainder: Array | None = None  # what rounding took from `values`
-    errors: Array | None = None  # [S, A]: bounds the error of `q`
-    policy: Array | None = None
-    same_policy: Array | bool = False  # as the iterate before
-    setbacks: Array | None = None  # steps that kept this policy and gained too little
-    fault: Array | None = None  # a `Status`
+    remainder: Any = None  # what rounding took from `values`
+    errors: Any = None  # [S, A]: bounds the error of `q`
+    policy: Any = None
+    same_policy: Any = False  # as the iterate before
+    setbacks: Any = None  # steps that kept this policy and gained too little
+    reluctance: Any = None  # [S]: how many tolerances an action must gain to be taken
+    fault: Any = None  # a `Status`
+    pending: Any = None  # whether the values still wait for their first backup
 
     @property
     def settled(self) -> Array:
@@ -66,10 +69,6 @@ class Method(Protocol):
     def evaluation(self) -> Evaluation:
         """How linear systems are solved, those of the derivatives too."""
 
-    @property
-    def reduction(self) -> float:
-        """The most of the spread that a step should leave, if the policy stays."""
-
     def init(self, mdp: MDP) -> Any:
         """The first memory."""
 
@@ -82,13 +81,21 @@ def run(backup: Backup, method: Method, first: Iterate, done: Array | int, limit
 
     def goes_on(progress: Progress) -> Array:
         iterate = progress.iterate
-        return (
+        open_ = (
             ~iterate.settled & ~iterate.stopped & jnp.isfinite(iterate.spread) & (progress.iterations < limit)
         )
+        return open_ if iterate.pending is None else open_ | iterate.pending
 
     def step(progress: Progress) -> Progress:
-        correction, iterations, memory = method.step(backup, progress, limit)
-        return Progress(backup.after(progress.iterate, correction), progress.iterations + iterations, memory)
+        iterate = progress.iterate
+
+        def correct(_: Any) -> tuple[Array, Array, Any]:
+            correction, iterations, memory = method.step(backup, progress, limit)
+            return correction, progress.iterations + iterations, memory
+
+        unchanged = jnp.zeros_like(iterate.values), progress.iterations, progress.memory
+        correction, iterations, memory = when(iterate.pending is None or ~iterate.pending, correct, unchanged)
+        return Progress(backup.after(iterate, correction), iterations, memory)
 
     with jax.named_scope("jaxmdp.iterations"):
         return lax.while_loop(goes_on, step, Progress(first, jnp.int32(done), method.init(backup.mdp)))

@@ -1,7 +1,7 @@
 """The two ways to correct the values: more backups, or solving for the current policy's values."""
 
 import dataclasses
-import math
+import typing
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -11,12 +11,10 @@ from jaxmdp.arrays import row_max
 from jaxmdp.batching import repeat, sweeps_in_a_block
 from jaxmdp.inputs import require_choice
 from jaxmdp.models.mdp import MDP
-from jaxmdp.planning.engine.loop import Backup, Iterate, Progress, default_max_iterations
+from jaxmdp.planning.engine.loop import Backup, Iterate, Method, Progress, default_max_iterations
 from jaxmdp.planning.linear.choose import EVALUATIONS, Evaluation, solve_system
 from jaxmdp.planning.linear.system import Goal
 
-# A compensated backup costs several plain ones, so value iteration puts this many plain ones between two.
-_SWEEPS_FOR_A_COMPENSATED_BACKUP = 30
 # A partial evaluation ends once its residual has fallen this far, or after this many sweeps.
 _PARTIAL_REDUCTION, _PARTIAL_SWEEPS = 20, 400
 _FORESIGHT_MARGIN = 100
@@ -30,20 +28,18 @@ def shaped_rewards(iterate: Iterate) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class Sweeps:
-    """Value iteration. It always converges, so no step counts as a setback."""
+    """Value iteration."""
 
     evaluation = None
-    reduction = math.inf
 
     def init(self, mdp: MDP) -> None:
         return None
 
     def step(self, backup: Backup, progress: Progress, limit: Array) -> tuple[Array, Array | int, None]:
         mdp, iterate = backup.mdp, progress.iterate
-        extra = sweeps_in_a_block() if iterate.remainder is None else _SWEEPS_FOR_A_COMPENSATED_BACKUP
-        if extra == 1:
+        if sweeps_in_a_block() == 1:
             return iterate.residual, 1, None
-        count = jnp.minimum(extra, limit - progress.iterations - 1)
+        count = jnp.minimum(sweeps_in_a_block(), limit - progress.iterations - 1)
 
         def sweep(z: Array) -> Array:
             return row_max(shaped_rewards(iterate) + mdp.discount * mdp.expect(z))
@@ -69,10 +65,6 @@ class PolicyStep:
 
     def __post_init__(self) -> None:
         require_choice(self.evaluation, "evaluation", EVALUATIONS)
-
-    @property
-    def reduction(self) -> float:
-        return 1 / 2 if self.sweeps is None else math.inf
 
     def init(self, mdp: MDP) -> _Memory:
         history = jnp.full((self.history, mdp.num_states), jnp.nan, mdp.dtype) if self.history else None
@@ -108,6 +100,12 @@ class PolicyStep:
             row = iterate.values + correction
             memory = memory._replace(history=memory.history.at[progress.iterations].set(row, mode="drop"))
         return correction, jnp.maximum(attempt.sweeps, 1) if counts_sweeps else 1, memory
+
+
+def finishing(method: Method) -> PolicyStep:
+    """The method for the compensated backup, which costs too much to repeat for every few sweeps."""
+    plain_sweeps = not isinstance(method, PolicyStep) or (method.partial and method.evaluation is not None)
+    return PolicyStep(partial=True) if plain_sweeps else typing.cast(PolicyStep, method)
 
 
 def _track(mdp: MDP, spread: Array, memory: _Memory) -> tuple[_Memory, Array]:
