@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxmdp.compiling import compiled as compiled
+
 T = TypeVar("T")
 
 MAX_INT32 = 2**31 - 1
 _SUM_WIDTH = 8
-_FOLDABLE = 1024
 _SHORT_ROW, _LONG_ROW, _SEARCHED_BLOCK = 8, 32, 16
 
 
@@ -41,23 +42,6 @@ def is_abstract(tree: Any) -> bool:
 
 def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
-
-
-def compiled(function: Callable[..., T], **options: Any) -> Any:
-    """`jax.jit`, hiding large arguments from constant folding.
-
-    A model that a user's `jit` closes over is a constant, and XLA would spend minutes interpreting our
-    preparations on it.
-    """
-
-    def hide(x: Any) -> Any:
-        return lax.optimization_barrier(x) if isinstance(x, jax.core.Tracer) and x.size > _FOLDABLE else x
-
-    @functools.wraps(function)
-    def call(*arguments: Any, **named: Any) -> T:
-        return function(*jax.tree.map(hide, arguments), **named)
-
-    return jax.jit(call, **options)
 
 
 def contract(subscripts: str, *operands: Array) -> Array:

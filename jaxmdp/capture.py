@@ -5,15 +5,17 @@ answering with the old value of a global that the function reads.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxmdp.arrays import is_traced
+from jaxmdp.compiling import retracing
+from jaxmdp.jaxprs import fingerprint, is_float_literal, may_be_stale, needed, run_with_floats_as_arrays
+from jaxmdp.jaxprs import literal_value as literal_value
 from jaxmdp.pytrees import pytree, static
 
 
@@ -24,6 +26,10 @@ class _Code:
     jaxpr: Any = dataclasses.field(compare=False, repr=False)
     fingerprint: Hashable = dataclasses.field(repr=False)
     outputs: Any
+
+    @functools.cached_property
+    def variables_read(self) -> set[Any]:
+        return needed(self.jaxpr)[1]
 
 
 @pytree
@@ -40,15 +46,8 @@ class Captured:
         return sum(atom.aval.size * atom.aval.dtype.itemsize for atom in self.code.jaxpr.outvars)
 
     def reads(self, position: int) -> bool:
-        """Whether the code touches the leaf of its arguments at this position."""
-        jaxpr = self.code.jaxpr
-        argument = jaxpr.invars[len(self.constants) + position]
-        operands = [*jaxpr.outvars, *(atom for equation in jaxpr.eqns for atom in equation.invars)]
-        return any(atom is argument for atom in operands)
-
-
-def literal_value(atom: Any) -> np.ndarray:
-    return np.array(atom.val, atom.aval.dtype)
+        """Whether the result depends on the leaf of its arguments at this position."""
+        return self.code.jaxpr.invars[len(self.constants) + position] in self.code.variables_read
 
 
 def scalar(dtype: Any) -> jax.ShapeDtypeStruct:
@@ -57,28 +56,26 @@ def scalar(dtype: Any) -> jax.ShapeDtypeStruct:
 
 def capture(function: Callable[..., Any], name: str, *examples: Any) -> Captured:
     """Traces `function` now, on arguments shaped like `examples`."""
-    try:
-        # A new lambda each time defeats JAX's cache of traces, which would hold stale globals.
-        closed, shapes = jax.make_jaxpr(lambda *xs: function(*xs), return_shape=True)(*examples)
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-        raise ValueError(
-            f"{name} is traced by JAX, so it cannot use Python's if, min, max, int or float on its "
-            "arguments, or index a list or numpy array with them. Use jnp.where, jnp.minimum, "
-            "jnp.maximum and jnp.asarray(table)[index]."
-        ) from error
+    closed, shapes = _trace(function, name, examples)
+    if may_be_stale(closed.jaxpr):
+        with retracing():
+            closed, shapes = _trace(function, name, examples)
+        closed = jax.make_jaxpr(functools.partial(run_with_floats_as_arrays, closed))(*closed.in_avals)
 
-    variables = list(closed.jaxpr.constvars)
-    constants = [c if isinstance(c, jax.Array) else np.array(c) for c in closed.consts]
+    equations, used = needed(closed.jaxpr, look_inside=False)
+    kept = [pair for pair in zip(closed.jaxpr.constvars, closed.consts) if pair[0] in used]
+    variables = [variable for variable, _ in kept]
+    constants = [c if isinstance(c, jax.Array) else np.array(c) for _, c in kept]
 
     def lift(atom: Any) -> Any:
         # Integers stay in the code: they are sizes and radices, and dividing by a constant is far faster.
-        if not isinstance(atom, core.Literal) or not jnp.issubdtype(literal_value(atom).dtype, jnp.floating):
+        if not is_float_literal(atom):
             return atom
         variables.append(core.Var(atom.aval.update(weak_type=False)))
         constants.append(literal_value(atom))
         return variables[-1]
 
-    equations = [equation.replace(invars=list(map(lift, equation.invars))) for equation in closed.jaxpr.eqns]
+    equations = [equation.replace(invars=list(map(lift, equation.invars))) for equation in equations]
     outputs = list(map(lift, closed.jaxpr.outvars))
     jaxpr = core.Jaxpr(
         [],
@@ -90,35 +87,16 @@ def capture(function: Callable[..., Any], name: str, *examples: Any) -> Captured
     )
     structure = jax.tree.structure(shapes)
     # Only the hash tells apart the structures of two dataclasses with as many fields.
-    return Captured(tuple(constants), _Code(jaxpr, (_fingerprint(jaxpr), hash(structure)), structure))
+    return Captured(tuple(constants), _Code(jaxpr, (fingerprint(jaxpr), hash(structure)), structure))
 
 
-def _fingerprint(item: Any) -> Hashable:
-    """Equal only for equal code. What cannot be compared by value is compared by identity."""
-    if isinstance(item, core.Jaxpr | core.ClosedJaxpr):
-        jaxpr = getattr(item, "jaxpr", item)
-        numbering: dict[Any, int] = {}
-
-        def name(atom: Any) -> Hashable:
-            if isinstance(atom, core.Literal):
-                return _fingerprint(literal_value(atom))
-            return numbering.setdefault(atom, len(numbering)), atom.aval.shape, atom.aval.dtype
-
-        return (
-            _fingerprint(getattr(item, "consts", ())),
-            tuple(map(name, [*jaxpr.constvars, *jaxpr.invars])),
-            tuple(
-                (
-                    e.primitive,
-                    tuple(map(name, [*e.invars, *e.outvars])),
-                    _fingerprint(sorted(e.params.items())),
-                )
-                for e in jaxpr.eqns
-            ),
-            tuple(map(name, jaxpr.outvars)),
-        )
-    if isinstance(item, tuple | list):
-        return tuple(map(_fingerprint, item))
-    if isinstance(item, np.ndarray | jax.Array) and not is_traced(item):
-        return item.shape, item.dtype, np.asarray(item).tobytes()
-    return item if isinstance(item, Hashable) else object()
+def _trace(function: Callable[..., Any], name: str, examples: tuple[Any, ...]) -> tuple[Any, Any]:
+    try:
+        # A new lambda each time defeats JAX's cache of traces, which would hold stale globals.
+        return jax.make_jaxpr(lambda *xs: function(*xs), return_shape=True)(*examples)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        raise ValueError(
+            f"{name} is traced by JAX, so it cannot use Python's if, min, max, int or float on its "
+            "arguments, or index a list or numpy array with them. Use jnp.where, jnp.minimum, "
+            "jnp.maximum and jnp.asarray(table)[index]."
+        ) from error

@@ -1,0 +1,141 @@
+"""`jit` for our own functions, in bounded memory.
+
+JAX keeps the code for every shape that a function has seen. On a CPU a solver holds over a hundred memory
+maps, and XLA crashes when the process has none left. So once our functions hold many programs, they drop
+them all, and those that are still in use compile again.
+"""
+
+import contextlib
+import functools
+import gc
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import jax
+from jax import lax
+
+T = TypeVar("T")
+
+_FOLDABLE = 1024
+_MAX_PROGRAMS = 256
+# Each time that this many more are held, the memory maps are counted.
+_MAP_CHECK_INTERVAL = 16
+# JAX also keeps a trace of each `jax.numpy` function for each shape, which is some 10 kB.
+_MAX_TRACES = 1024
+
+# A part of the key of each of JAX's caches. It is None except inside `retracing`.
+_tracing_key = jax.make_user_context(None)
+
+
+class Compiled(Generic[T]):
+    """A jitted function that can forget its programs."""
+
+    def __init__(self, function: Callable[..., T], options: dict[str, Any]) -> None:
+        functools.update_wrapper(self, function)
+        self._function, self._options = function, options
+        self.clear_cache()
+        _ledger.functions.add(self)
+        _ledger.names.add(f"jit({function.__name__})")
+
+    def __call__(self, *arguments: Any, **named: Any) -> T:
+        if _tracing_key.value is None:
+            return self._jitted(*arguments, **named)
+        # Our functions read nothing that can change, so their traces stay good.
+        with _tracing_key(None):
+            return self._jitted(*arguments, **named)
+
+    def clear_cache(self) -> None:
+        """JAX's caches hold a function weakly, so its programs go when a new one replaces it."""
+
+        @functools.wraps(self._function)
+        def call(*arguments: Any, **named: Any) -> T:
+            _ledger.count_trace()
+            return self._function(*jax.tree.map(_hide, arguments), **named)
+
+        self._jitted = jax.jit(call, **self._options)
+
+
+def compiled(function: Callable[..., T], **options: Any) -> Callable[..., T]:
+    """`jax.jit`, in bounded memory, hiding large arguments from constant folding."""
+    return Compiled(function, options)
+
+
+def _hide(x: Any) -> Any:
+    """A model that a user's `jit` closes over is a constant, which XLA would spend minutes interpreting."""
+    return lax.optimization_barrier(x) if isinstance(x, jax.core.Tracer) and x.size > _FOLDABLE else x
+
+
+@contextlib.contextmanager
+def retracing() -> Iterator[None]:
+    """Inside it, JAX traces the user's functions anew. Their cached traces stay as they are."""
+    _ledger.count_numpy_traces()
+    with _tracing_key(object()):
+        yield
+
+
+class _Ledger:
+    """Counts what is held. A trace can lead to no program, inside the user's `jit`, or to many, under `vmap`."""
+
+    def __init__(self) -> None:
+        self.functions: weakref.WeakSet[Compiled[Any]] = weakref.WeakSet()
+        self.names: set[str] = set()
+        self.traces = self.programs = self.numpy_traces = 0
+
+    def count_trace(self) -> None:
+        if self.traces >= _MAX_PROGRAMS:
+            self.release()
+        self.traces += 1
+        self.count_numpy_traces()
+
+    def count_program(self, event: str, duration_secs: float, **details: Any) -> None:
+        if event.endswith("backend_compile_duration") and details.get("fun_name") in self.names:
+            self.programs += 1
+            if self.programs > _MAX_PROGRAMS or (
+                self.programs % _MAP_CHECK_INTERVAL == 0 and _short_of_maps()
+            ):
+                self.release()
+
+    def count_numpy_traces(self) -> None:
+        self.numpy_traces += 1
+        if self.numpy_traces > _MAX_TRACES:
+            self.numpy_traces = 0
+            _clear_jax_functions()
+
+    def release(self) -> None:
+        self.traces = self.programs = 0
+        for function in list(self.functions):
+            function.clear_cache()
+        gc.collect()
+
+
+def _short_of_maps() -> bool:
+    """Whether the process has used half of its memory maps. Only Linux limits them."""
+    try:
+        used = Path("/proc/self/maps").read_bytes().count(b"\n")
+        return 2 * used > int(Path("/proc/sys/vm/max_map_count").read_text())
+    except OSError:
+        return False
+
+
+def _clear_jax_functions() -> None:
+    """Those that JAX itself defines. `jax.clear_caches` would clear the user's too."""
+    jitted: type = type(jax.jit(abs))
+    found: list[Any] = [item for item in gc.get_objects() if type(item) is jitted]
+    for function in filter(_is_defined_by_jax, found):
+        function.clear_cache()
+
+
+def _is_defined_by_jax(function: Any) -> bool:
+    """The user's `jax.jit(jnp.sort)` has the same name and module, but the module holds another object."""
+    module = str(getattr(function, "__module__", ""))
+    if not module.startswith("jax."):
+        return False
+    defined = getattr(sys.modules.get(module), getattr(function, "__name__", ""), None)
+    return defined is function or isinstance(defined, jax.numpy.ufunc)
+
+
+_ledger = _Ledger()
+jax.monitoring.register_event_duration_secs_listener(_ledger.count_program)

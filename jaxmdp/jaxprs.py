@@ -1,0 +1,241 @@
+"""Reading and rewriting the jaxprs of captured functions."""
+
+import functools
+import itertools
+import os
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+
+from jaxmdp.arrays import is_traced
+
+_OUR_FOLDER, _JAX_FOLDER = (f"{Path(file).parent}{os.sep}" for file in (__file__, jax.__file__))
+_CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+_CONTROL_FLOW = ("cond", "scan", "while", "remat2")
+# These pass their last operands to their inner jaxprs, and return those jaxprs' results.
+_CALLS = ("jit", "closed_call", "remat2", "cond", *_CUSTOM_DERIVATIVES)
+# Custom rules are compared up to derivatives of this order.
+_ORDER = 2
+
+_fingerprints: weakref.WeakKeyDictionary[Any, dict[int, Hashable]] = weakref.WeakKeyDictionary()
+
+
+def literal_value(atom: Any) -> np.ndarray:
+    return np.array(atom.val, atom.aval.dtype)
+
+
+def is_float_literal(atom: Any) -> bool:
+    return isinstance(atom, core.Literal) and jnp.issubdtype(literal_value(atom).dtype, jnp.floating)
+
+
+def _inner(equation: Any) -> list[Any]:
+    return list(core.jaxprs_in_params(equation.params))
+
+
+def _is_from(jaxpr: Any, *folders: str) -> bool:
+    return any(f" at {folder}" in jaxpr.debug_info.func_src_info for folder in folders)
+
+
+def _is_jit_from(equation: Any, *folders: str) -> bool:
+    return equation.primitive.name == "jit" and _is_from(_inner(equation)[0], *folders)
+
+
+def may_be_stale(jaxpr: Any) -> bool:
+    """Whether a part of it may be a cached trace of a user's function, which holds old globals."""
+
+    def check(equation: Any) -> bool:
+        name, inner = equation.primitive.name, _inner(equation)
+        if _is_jit_from(equation, _OUR_FOLDER):
+            return False
+        is_users = not all(_is_from(each, _OUR_FOLDER, _JAX_FOLDER) for each in inner)
+        # JAX wraps the functions of its control flow, so their source says nothing.
+        cached = name in _CONTROL_FLOW or (is_users and name not in _CUSTOM_DERIVATIVES)
+        return cached or any(map(may_be_stale, inner))
+
+    return any(map(check, jaxpr.eqns))
+
+
+def needed(
+    jaxpr: Any, wanted: Sequence[bool] | None = None, *, look_inside: bool = True
+) -> tuple[list[Any], set[Any]]:
+    """The equations and the variables that the wanted outputs depend on.
+
+    With `look_inside`, an operand that an inner jaxpr ignores does not count.
+    """
+    outputs = jaxpr.outvars if wanted is None else itertools.compress(jaxpr.outvars, wanted)
+    variables, equations = {atom for atom in outputs if isinstance(atom, core.Var)}, []
+    for equation in reversed(jaxpr.eqns):
+        results = [atom in variables for atom in equation.outvars]
+        if equation.effects or any(results):
+            equations.append(equation)
+            operands = _operands_read(equation, results) if look_inside else equation.invars
+            variables.update(atom for atom in operands if isinstance(atom, core.Var))
+    return equations[::-1], variables
+
+
+def _operands_read(equation: Any, wanted: list[bool]) -> list[Any]:
+    name = equation.primitive.name
+    if name not in (*_CALLS, "scan"):
+        return equation.invars
+    # A loop feeds its outputs back in, so all of them count.
+    found = [(inner, needed(inner, None if name == "scan" else wanted)[1]) for inner in _inner(equation)]
+    read = [any(flags) for flags in zip(*([atom in used for atom in inner.invars] for inner, used in found))]
+    return list(itertools.compress(equation.invars, [True] * (len(equation.invars) - len(read)) + read))
+
+
+def _apply(equation: Any, *operands: Any) -> list[Any]:
+    variables = [core.Var(atom.aval) for atom in equation.invars]
+    info = core.DebugInfo("equation", "equation", None, None)
+    alone = core.Jaxpr(
+        [], variables, equation.outvars, [equation.replace(invars=variables)], equation.effects, info
+    )
+    return jax.core.eval_jaxpr(alone, (), *operands)
+
+
+def run_with_floats_as_arrays(closed: Any, *arguments: Any, inner: bool = False) -> list[Any]:
+    """Evaluates a jaxpr so that, traced again, the floats in its branches and loops are constants of the whole.
+
+    JAX writes a scalar into the code, but passes an array in from outside.
+    """
+    jaxpr = closed.jaxpr
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *arguments], strict=True))
+
+    def value(atom: Any) -> Any:
+        if inner and is_float_literal(atom):
+            return lax.squeeze(literal_value(atom)[None], (0,))
+        return atom.val if isinstance(atom, core.Literal) else known[atom]
+
+    for equation in jaxpr.eqns:
+        known.update(zip(equation.outvars, _rebuilt(equation, list(map(value, equation.invars)))))
+    return list(map(value, jaxpr.outvars))
+
+
+def _rebuilt(equation: Any, operands: list[Any]) -> list[Any]:
+    name, params = equation.primitive.name, equation.params
+
+    def function(closed: Any, *first: Any) -> Callable[..., list[Any]]:
+        return functools.partial(run_with_floats_as_arrays, closed, *first, inner=True)
+
+    if not _holds_numbers(equation):
+        return _apply(equation, *operands)
+    if name == "jit":
+        return function(params["jaxpr"])(*operands)
+    if name == "cond":
+        return lax.switch(operands[0], list(map(function, params["branches"])), *operands[1:])
+    if name == "while":
+        middle, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        test = function(params["cond_jaxpr"], *operands[:middle])
+        body = function(params["body_jaxpr"], *operands[middle:end])
+        return lax.while_loop(lambda carry: test(*carry)[0], lambda carry: body(*carry), operands[end:])
+    constants, carried = _scan_counts(equation)
+    body = function(params["jaxpr"], *operands[:constants])
+
+    def turn(carry: list[Any], inputs: list[Any]) -> tuple[list[Any], list[Any]]:
+        results = body(*carry, *inputs)
+        return results[:carried], results[carried:]
+
+    start, inputs = operands[constants : constants + carried], operands[constants + carried :]
+    options = {key: params[key] for key in ("length", "reverse", "unroll")}
+    return [*itertools.chain(*lax.scan(turn, start, inputs, **options))]
+
+
+def _holds_numbers(equation: Any) -> bool:
+    """Whether it is a branch, a loop or the user's `jit`, with floats or arrays in its code."""
+    name = equation.primitive.name
+    is_plain_cond = name == "cond" and equation.params.keys() == {"branches"}
+    is_users_jit = name == "jit" and not _is_jit_from(equation, _OUR_FOLDER, _JAX_FOLDER)
+    if not (is_plain_cond or is_users_jit or name in ("scan", "while")):
+        return False
+    return any(
+        inner.constvars
+        or any(map(is_float_literal, itertools.chain(inner.outvars, *(e.invars for e in inner.eqns))))
+        or any(map(_holds_numbers, inner.eqns))
+        for inner in _inner(equation)
+    )
+
+
+def _scan_counts(equation: Any) -> tuple[int, int]:
+    """Its constants and its carried values. Those that it scans over or stacks have one more axis outside."""
+    (body,) = _inner(equation)
+    unscanned, carried = (
+        sum(outer.aval.ndim == inner.aval.ndim for outer, inner in zip(*atoms, strict=True))
+        for atoms in ((equation.invars, body.invars), (equation.outvars, body.outvars))
+    )
+    return unscanned - carried, carried
+
+
+def fingerprint(item: Any, order: int = _ORDER) -> Hashable:
+    """Equal only for equal code. What cannot be compared by value is compared by identity."""
+    if isinstance(item, core.Jaxpr | core.ClosedJaxpr):
+        jaxpr = getattr(item, "jaxpr", item)
+        return fingerprint(getattr(item, "consts", ()), order), _code(jaxpr, order)
+    if isinstance(item, tuple | list):
+        return tuple(fingerprint(entry, order) for entry in item)
+    if isinstance(item, np.ndarray | jax.Array) and not is_traced(item):
+        is_key = jnp.issubdtype(item.dtype, jax.dtypes.prng_key)
+        return item.shape, item.dtype, np.asarray(jax.random.key_data(item) if is_key else item).tobytes()
+    return item if isinstance(item, Hashable) and not isinstance(item, jax.core.Tracer) else object()
+
+
+def _code(jaxpr: Any, order: int) -> Hashable:
+    known = _fingerprints.setdefault(jaxpr, {})
+    numbering: dict[Any, int] = {}
+
+    def name(atom: Any) -> Hashable:
+        if isinstance(atom, core.Literal):
+            return fingerprint(literal_value(atom))
+        return numbering.setdefault(atom, len(numbering)), atom.aval.shape, atom.aval.dtype
+
+    if order not in known:
+        known[order] = (
+            tuple(map(name, [*jaxpr.constvars, *jaxpr.invars])),
+            tuple(
+                (e.primitive, tuple(map(name, [*e.invars, *e.outvars])), _settings(e, order))
+                for e in jaxpr.eqns
+            ),
+            tuple(map(name, jaxpr.outvars)),
+        )
+    return known[order]
+
+
+def _settings(equation: Any, order: int) -> Hashable:
+    if _is_jit_from(equation, _OUR_FOLDER):
+        # The same arguments give the same trace, and a solver's is long.
+        return equation.params["jaxpr"]
+    if equation.primitive.name == "reduce":
+        # It also keeps the Python function that its jaxpr came from.
+        return fingerprint([equation.params[key] for key in ("jaxpr", "dimensions")], order)
+    if equation.primitive.name not in _CUSTOM_DERIVATIVES:
+        return fingerprint(sorted(equation.params.items()), order)
+    return fingerprint(equation.params["call_jaxpr"], 0), _rule(equation, order) if order else None
+
+
+def _rule(equation: Any, order: int) -> Hashable:
+    """A custom rule is a new closure in each trace, so it is compared by the derivative that it computes."""
+    operands = list(enumerate(equation.invars))[equation.params["num_consts"] :]
+    moving = [i for i, atom in operands if jnp.issubdtype(atom.aval.dtype, jnp.inexact)]
+
+    def derivative(*operands: Any) -> Any:
+        def function(values: dict[int, Any]) -> list[Any]:
+            results = _apply(equation, *(values.get(i, x) for i, x in enumerate(operands)))
+            return [x for x in results if jnp.issubdtype(x.dtype, jnp.inexact)]
+
+        point = {i: operands[i] for i in moving}
+        if equation.primitive.name == "custom_jvp_call":
+            return jax.jvp(function, (point,), (point,))
+        results, pull_back = jax.vjp(function, point)
+        return pull_back(results)
+
+    try:
+        traced = jax.make_jaxpr(derivative)(*(atom.aval for atom in equation.invars))
+    except Exception:
+        # A rule may refuse. That is an error only where its derivative is asked for.
+        return object()
+    return fingerprint(traced, order - 1)
