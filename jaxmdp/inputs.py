@@ -2,6 +2,7 @@
 
 import functools
 import numbers
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -21,9 +22,11 @@ def as_array(value: Any, name: str) -> Any:
     """A JAX or numpy array of real numbers. Host data stays on the host, and so concrete under `jit`."""
     if not isinstance(value, jax.Array):
         try:
+            if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+                value = np.ma.filled(value.astype(float), np.nan)
             value = np.asarray(value)
             if value.dtype == object:
-                value = value.astype(float)
+                value = _without_pandas_blanks(value).astype(float)
         except jax.errors.TracerArrayConversionError:
             value = jnp.asarray(value)
         except (TypeError, ValueError) as error:
@@ -31,6 +34,27 @@ def as_array(value: Any, name: str) -> Any:
     if not _is_real(value.dtype):
         raise ValueError(f"{name} must hold real numbers, not {value.dtype}.")
     return value
+
+
+def _without_pandas_blanks(cells: np.ndarray) -> np.ndarray:
+    """Its NA converts to no number."""
+    pandas = sys.modules.get("pandas")
+    return cells if pandas is None else np.where(pandas.isna(cells), np.nan, cells)
+
+
+def as_flags(value: Any, name: str) -> Any:
+    """Booleans. Blanks are false where only the true entries are filled in, and unknown otherwise."""
+    flags = as_array(value, name)
+    if flags.dtype == bool or is_traced(flags):
+        return flags.astype(bool)
+    flags = np.asarray(flags)
+    blank = np.isnan(flags)
+    if not (blank | np.isin(flags, (0, 1))).all():
+        raise ValueError(f"{name} must hold only True and False, or 1 and 0.")
+    if blank.any() and (flags == 0).any():
+        place = ", ".join(map(str, np.argwhere(blank)[0]))
+        raise ValueError(f"Entry {place} of {name} is blank, where others are false. Fill it in.")
+    return flags == 1
 
 
 def as_floats(value: Any, name: str) -> Any:
@@ -48,7 +72,7 @@ def as_indices(value: Any, name: str) -> Any:
         if array.dtype.kind == "f" and (array != np.floor(array)).any():
             return array
         return np.clip(array.astype(float), -MAX_INT32, MAX_INT32).astype(np.int32)
-    return array.astype(jnp.int32) if jnp.can_cast(array.dtype, jnp.int32) else array
+    return array.astype(jnp.int32) if np.can_cast(array.dtype, np.int32) else array
 
 
 def as_count(value: Any, name: str, minimum: int = 1) -> int:

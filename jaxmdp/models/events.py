@@ -8,16 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmdp.arrays import float_type
+from jaxmdp.arrays import float_type, lookup
 from jaxmdp.batching import in_blocks
 from jaxmdp.capture import capture, scalar
-from jaxmdp.inputs import as_array, as_count, as_floats, as_indices
+from jaxmdp.inputs import as_array, as_count, as_floats, as_indices, require_shape
 from jaxmdp.memory import require_memory
 from jaxmdp.models.assembly import Masks, assemble, build_model
 from jaxmdp.models.checks import Fault, checked
 from jaxmdp.models.dynamics import Dynamics
 from jaxmdp.models.event_storage import EventStorage
 from jaxmdp.models.mdp import MDP
+from jaxmdp.models.options import read_labels
 from jaxmdp.models.rows import RowSummary, summarise
 
 
@@ -68,23 +69,41 @@ def from_events(
         num_events = probabilities.size
     traced_step = capture(lambda *xs: as_transition(step(*xs)), "step", params, index, index, index)
     dynamics = Dynamics(params, traced_step, probabilities, *shape, num_events)
-    return build_model(
-        _read_rows, dynamics, shape, discount, allowed, terminal, initial, state_names, action_names
-    )
+    options: Any = {"allowed": allowed, "terminal": terminal, "initial": initial}
+    options |= {"state_names": state_names, "action_names": action_names}
+    return build_model(_read_rows, dynamics, shape, discount, **read_labels(options, shape))
 
 
 def rebuild(dynamics: Dynamics, arguments: dict[str, Any]) -> MDP:
     if "params" in arguments and "step" not in arguments:
         arguments["params"] = _conform(arguments["params"], dynamics.params)
     names = "step", "probabilities", "params", "num_states", "num_actions"
-    return from_events(**{name: getattr(dynamics, name) for name in names} | arguments)
+    arguments = {name: getattr(dynamics, name) for name in names} | arguments
+    if "rewards" in arguments:
+        rewards = as_floats(arguments.pop("rewards"), "rewards")
+        require_shape(rewards, "rewards", {"[S, A]": (arguments["num_states"], arguments["num_actions"])})
+        arguments["step"] = _with_rewards(arguments["step"], rewards)
+    return from_events(**arguments)
+
+
+def _with_rewards(step: Callable[..., Any], rewards: Any) -> Callable[..., tuple[Any, Array]]:
+    """The table becomes part of the step, so that planning, sampling and derivatives all see it."""
+
+    def repriced(params: Any, state: Array, action: Array, event: Array) -> tuple[Any, Array]:
+        return step(params, state, action, event)[0], lookup(rewards, state, action)
+
+    return repriced
 
 
 def _as_parameter(leaf: Any) -> Any:
     array = as_array(leaf, "params")
     if jnp.issubdtype(array.dtype, jnp.floating):
         array = as_floats(array, "params")
-    # A copy, because the user may go on to change a numpy array.
+    return _own_copy(array)
+
+
+def _own_copy(array: Any) -> Any:
+    """The user may go on to change a numpy array."""
     return np.array(array) if isinstance(array, np.ndarray) else array
 
 
@@ -107,7 +126,7 @@ def _as_chances(probabilities: Any) -> Any:
     chances = as_floats(probabilities, "probabilities")
     if chances.ndim != 1 or chances.size == 0:
         raise ValueError(f"probabilities must have shape [E], one for each event, not {chances.shape}.")
-    return chances.copy()
+    return _own_copy(chances)
 
 
 def as_transition(result: Any) -> tuple[Array, Array]:

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxmdp.arrays import is_traced, pick, row_sum, unit_roundoff
 from jaxmdp.memory import require_memory
 from jaxmdp.models.checks import Names
-from jaxmdp.models.options import as_discount, as_names, as_start, is_discount, is_one
+from jaxmdp.models.options import as_discount, as_names, as_start, is_discount, is_one, read_labels
 from jaxmdp.models.storage import Storage
 from jaxmdp.pytrees import pytree, static
 
@@ -114,7 +114,7 @@ class MDP:
     def replace(self, **changes: Any) -> "MDP":
         """A model with some of its constructor's arguments changed, checked like a new one."""
         if not changes.keys() <= {"discount", "initial", "state_names", "action_names"}:
-            rebuilt = self.storage.rebuild(**self._options() | changes)
+            rebuilt = self.storage.rebuild(**read_labels(self._options() | changes, self.allowed.shape))
             return rebuilt if "discount" in changes else self._lend_discount(rebuilt)
         fields: dict[str, Any] = {
             key: as_names(changes[key], size, key)

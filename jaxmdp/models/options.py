@@ -1,6 +1,7 @@
 """Reading the arguments that all storage forms share."""
 
-from collections.abc import Iterable
+import numbers
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 import jax
@@ -8,13 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmdp.arrays import is_traced
-from jaxmdp.inputs import as_array, as_floats, as_indices, as_number, require_choice, require_shape
+from jaxmdp.arrays import compiled, is_traced
+from jaxmdp.inputs import as_array, as_flags, as_floats, as_indices, as_number, require_choice, require_shape
 from jaxmdp.memory import require_memory
 from jaxmdp.models.checks import Fault, Names, checked, is_index
+from jaxmdp.models.labels import Axis, axes, by_label, is_labelled, is_pandas, resolve_names, resolve_numbers
 from jaxmdp.models.rows import normalise, safe_indices
 
 DEFAULT_LAYOUT = "state,action,next"
+NAME_OPTIONS = "state_names", "action_names"
 # Each layout's axes, in the order that brings them to state, action, next.
 _LAYOUTS = {DEFAULT_LAYOUT: (0, 1, 2), "action,state,next": (1, 0, 2), "state,next,action": (0, 2, 1)}
 
@@ -62,7 +65,7 @@ def as_discount(discount: Any, dtype: np.dtype) -> tuple[Array, Array]:
         return _on_device(np.array([rounded, exact - float(rounded)], dtype))
 
 
-@jax.jit
+@compiled
 def _on_device(pair: Array) -> tuple[Array, Array]:
     """One compiled call takes a fraction of the time of two transfers."""
     return pair[0], pair[1]
@@ -76,6 +79,8 @@ def is_one(discount: Array, remainder: Array) -> bool:
 def as_names(names: Iterable[Any] | None, size: int, argument: str) -> Names:
     if names is None:
         return None
+    if isinstance(names, set | frozenset):
+        raise ValueError(f"{argument} is a set, which has no order. Pass a list.")
     labels = tuple(map(str, names))
     if len(labels) != size:
         raise ValueError(f"{argument} must have {size} entries, not {len(labels)}.")
@@ -84,46 +89,47 @@ def as_names(names: Iterable[Any] | None, size: int, argument: str) -> Names:
     return labels
 
 
-def resolve_names(value: Any, names: Names, argument: str) -> Any:
-    """Replaces a name, or each name in a sequence, with its index."""
-    if isinstance(value, str):
-        return resolve_names([value], names, argument)[0]
-    is_sequence = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim == 1)
-    if not (is_sequence and len(value) and isinstance(value[0], str)):
-        return value
-    indices = {name: index for index, name in enumerate(names or ())}
-    unknown = [str(name) for name in value if name not in indices]
-    if unknown:
-        raise ValueError(f"{argument} uses the name {unknown[0]!r}, which the model does not have.")
-    return [indices[name] for name in value]
+def model_axes(shape: tuple[int, ...], options: Mapping[str, Any]) -> tuple[Axis, Axis]:
+    """The states and the actions that a constructor's options describe."""
+    names = (as_names(options.get(key), size, key) for key, size in zip(NAME_OPTIONS, shape))
+    return axes(shape, *names)
 
 
-def _is_binary(array: Any) -> bool:
-    return array.dtype == bool or is_traced(array) or bool(np.isin(array, (0, 1)).all())
+def read_labels(arguments: Mapping[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:
+    """A constructor's arguments, with the tables `[S, A]` among them in the model's order."""
+    labelled = [name for name in ("rewards", "allowed") if is_labelled(arguments.get(name))]
+    if not labelled:
+        return dict(arguments)
+    along = model_axes(shape, arguments)
+    read = {name: by_label(arguments[name], name, *along) for name in labelled}
+    # The names may have come from an iterator, which is now used up.
+    return {**arguments, **read, **{key: axis.names for key, axis in zip(NAME_OPTIONS, along)}}
 
 
 def as_allowed(allowed: Any, shape: tuple[int, int]) -> Any:
     if allowed is None:
         return None
-    mask = as_array(allowed, "allowed")
+    mask = as_flags(allowed, "allowed")
     require_shape(mask, "allowed", {"[S, A]": shape})
-    if not _is_binary(mask):
-        raise ValueError("allowed must hold only True and False, or 1 and 0.")
-    return mask.astype(bool)
+    return mask
 
 
 def as_terminal(terminal: Any, num_states: int, names: Names) -> Any:
     """A mask `[S]`, from a mask or from a collection of states."""
     if terminal is None:
         return None
-    listed = list(terminal) if isinstance(terminal, set | frozenset) else terminal
+    axis = Axis("state", num_states, names)
+    if is_labelled_mask(terminal, num_states):
+        terminal = as_flags(by_label(terminal, "terminal", axis, missing=False), "terminal")
+    listed = list(terminal) if isinstance(terminal, Set) else terminal
     resolved = resolve_names(listed, names, "terminal")
     array = as_array(resolved, "terminal")
-    is_mask = resolved is terminal and array.shape == (num_states,) and _is_binary(array)
-    if is_mask or array.dtype == bool or is_traced(array):
+    if array.dtype == bool or is_traced(array) or (resolved is terminal and _is_mask(array, num_states)):
         require_shape(array, "terminal", {"[S]": (num_states,)})
-        return array.astype(bool)
+        return as_flags(array, "terminal")
     states = np.atleast_1d(array)
+    if names and resolved is listed and states.ndim == 1 and not isinstance(array, jax.Array):
+        states = np.array(resolve_numbers(states.tolist(), axis, "terminal"))
     unknown = states[~np.isin(states, np.arange(num_states))]
     if states.ndim > 1 or unknown.size or len(np.unique(states)) < len(states):
         raise ValueError(
@@ -133,11 +139,32 @@ def as_terminal(terminal: Any, num_states: int, names: Names) -> Any:
     return np.isin(np.arange(num_states), states)
 
 
+def _is_mask(array: Any, num_states: int) -> bool:
+    array = np.asarray(array)
+    return array.shape == (num_states,) and bool((np.isin(array, (0, 1)) | np.isnan(array)).all())
+
+
+def is_labelled_mask(terminal: Any, num_states: int | None = None) -> bool:
+    """Whether it holds a flag for each of its labels. Any other Series lists states."""
+    if not is_pandas(terminal):
+        return isinstance(terminal, Mapping)
+    if terminal.ndim != 1 or any(isinstance(cell, str) for cell in terminal):
+        return False
+    known = terminal.dropna().infer_objects()
+    by_name = terminal.index.dtype.kind not in "iuf"
+    has_flags = known.isin([0, 1]).all() and (by_name or len(terminal) == num_states or not known.is_unique)
+    return known.dtype.kind == "b" or bool(has_flags)
+
+
 def as_start(start: Any, num_states: int, names: Names, argument: str = "initial") -> tuple[Any, Any]:
     """A state or a distribution (or None), and whether it is valid."""
     if start is None:
         return None, np.True_
-    start = as_array(resolve_names(start, names, argument), argument)
+    axis = Axis("state", num_states, names)
+    if names and isinstance(start, numbers.Real):
+        (start,) = resolve_numbers([start], axis, argument)
+    start = by_label(start, argument, axis, missing=0)
+    start = as_array(resolve_names(start, names, argument) if isinstance(start, str) else start, argument)
     require_shape(start, argument, {"[] for a state": (), "[S] for a distribution": (num_states,)})
     if start.ndim:
         return _check_distribution((names, None), as_floats(start, argument))

@@ -4,19 +4,38 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxmdp.arrays import is_traced, pick
 from jaxmdp.inputs import as_array, as_floats, as_indices, require_shape
 from jaxmdp.models.checks import Fault, checked, is_index
+from jaxmdp.models.labels import axes, by_label, is_labelled, resolve_names, resolve_numbers
 from jaxmdp.models.mdp import MDP
-from jaxmdp.models.options import resolve_names
 from jaxmdp.models.rows import normalise, safe_indices
+
+
+def read_policy(mdp: MDP, policy: Any, argument: str) -> Any:
+    """An array, from names and labels too. A state that the labels leave out gets no valid action."""
+    if not is_labelled(policy):
+        return as_array(resolve_names(policy, mdp.action_names, argument), argument)
+    states, actions = axes(mdp.allowed.shape, *mdp.names)
+    cells = by_label(policy, argument, states, actions, missing=0 if _is_table(policy) else np.nan)
+    resolved = resolve_names(cells, actions.names, argument)
+    table = np.array(as_array(resolved, argument), float)
+    if table.ndim == 1 and resolved is cells and actions.names:
+        given = ~np.isnan(table)
+        table[given] = resolve_numbers(table[given].tolist(), actions, argument)
+    return table
+
+
+def _is_table(policy: Any) -> bool:
+    return getattr(policy, "ndim", 1) == 2 or getattr(getattr(policy, "index", None), "nlevels", 1) == 2
 
 
 def as_policy(mdp: MDP, policy: Any, argument: str = "policy") -> tuple[Array, Array]:
     """Actions `[S]` or normalised probabilities `[S, A]` that are safe to use, and whether they were valid."""
-    policy = as_array(resolve_names(policy, mdp.action_names, argument), argument)
+    policy = read_policy(mdp, policy, argument)
     shapes = {"[S] for actions": (mdp.num_states,), "[S, A] for probabilities": mdp.allowed.shape}
     require_shape(policy, argument, shapes)
     if policy.ndim == 1:

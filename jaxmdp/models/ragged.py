@@ -14,6 +14,7 @@ from jaxmdp.models.assembly import Masks, assemble, build_model
 from jaxmdp.models.categorical import CumulativeTable, cumulative_table
 from jaxmdp.models.checks import Fault, checked
 from jaxmdp.models.mdp import MDP
+from jaxmdp.models.options import read_labels
 from jaxmdp.models.padded import SparseStorage, padded
 from jaxmdp.models.rows import by_outcome, safe_indices, summarise
 from jaxmdp.models.storage import RowFunction, Sampler, Storage
@@ -23,6 +24,8 @@ from jaxmdp.pytrees import pytree
 _GROWTH = 4
 # In padded entries: what keeping any row apart costs.
 _OVERHEAD = 2**16
+# The peak, for each padded entry.
+BYTES_TO_BUILD = 48
 
 
 class LongRows(NamedTuple):
@@ -83,7 +86,8 @@ class RaggedStorage(Storage):
 
     def restrict(self, actions: Array) -> "RaggedStorage":
         kept = (
-            rows._replace(actions=jnp.int32(take(actions, rows.states) != rows.actions)) for rows in self.long
+            rows._replace(actions=(take(actions, rows.states) != rows.actions).astype(jnp.int32))
+            for rows in self.long
         )
         return RaggedStorage(self.short.restrict(actions), tuple(kept))
 
@@ -164,11 +168,11 @@ def from_outcomes(
 
     `pairs` holds each outcome's `state * A + action`, in range. `rewards` is `[S, A]`, or one for each outcome.
     """
+    require_pairs(shape)
     lengths = np.bincount(pairs, minlength=shape[0] * shape[1])
     width = _best_width(lengths)
-    require_memory(
-        48 * len(lengths) * width, f"A model of {shape[0]:,} states and {shape[1]:,} actions", "Use fewer."
-    )
+    require_pairs(shape, width=width)
+    options = read_labels(options, shape)
     order, starts = np.argsort(pairs, kind="stable"), np.cumsum(lengths) - lengths
     rewards = as_floats(rewards, "rewards")
     columns = as_indices(successors, "successors"), as_floats(probabilities, "probabilities"), rewards
@@ -193,6 +197,12 @@ def from_outcomes(
     if not long:
         return padded(short[0], short[1], short[2], discount, **options)
     return build_model(_read_rows, (short, tuple(long)), shape, discount, **options)
+
+
+def require_pairs(shape: tuple[int, int], advice: str = "Use fewer.", width: int = 1) -> None:
+    """Every pair takes memory, whether it is allowed or not."""
+    request = f"A model of {shape[0]:,} states and {shape[1]:,} actions"
+    require_memory(BYTES_TO_BUILD * shape[0] * shape[1] * width, request, advice)
 
 
 def _best_width(lengths: np.ndarray) -> int:

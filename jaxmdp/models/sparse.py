@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from jaxmdp.inputs import as_floats, require_shape
+from jaxmdp.models.labels import is_labelled
 from jaxmdp.models.mdp import MDP
-from jaxmdp.models.options import arrange
+from jaxmdp.models.options import DEFAULT_LAYOUT, arrange, read_labels
 from jaxmdp.models.padded import padded
 from jaxmdp.models.ragged import from_outcomes
 
@@ -42,7 +43,15 @@ def sparse(
     """
     options: Any = {"allowed": allowed, "terminal": terminal, "initial": initial}
     options |= {"state_names": state_names, "action_names": action_names}
+    if "".join(str(layout).split()) == DEFAULT_LAYOUT:
+        successors, probabilities, rewards = map(_fill_empty_states, (successors, probabilities, rewards))
     lengths = _row_lengths(successors)
+    if is_labelled(rewards) or is_labelled(allowed):
+        sizes = np.shape(successors) if lengths is None else (*lengths.shape, 1)
+        options = read_labels(
+            options | {"rewards": rewards}, arrange(np.broadcast_to(0, sizes), "successors", layout).shape
+        )
+        rewards = options.pop("rewards")
     if lengths is None or lengths.min() == lengths.max():
         return padded(successors, probabilities, rewards, discount, layout, **options)
 
@@ -68,6 +77,15 @@ def sparse(
     return from_outcomes(
         np.repeat(pairs.ravel().argsort(), lengths.ravel()), *columns, shape, discount, **options
     )
+
+
+def _fill_empty_states(table: Any) -> Any:
+    """A state that lists no actions, as a terminal one may, gets an empty row or no reward for each."""
+    if not isinstance(table, list | tuple) or not all(isinstance(rows, list | tuple) for rows in table):
+        return table
+    full = next((rows for rows in table if rows), ())
+    blank: list[Any] = [[] if np.ndim(row) else np.nan for row in full]
+    return [rows or blank for rows in table]
 
 
 def _row_lengths(table: Any) -> np.ndarray | None:

@@ -8,6 +8,7 @@ from jax import Array
 from jaxmdp.arrays import compiled, stand_in
 from jaxmdp.inputs import as_floats, require_shape
 from jaxmdp.models.checks import Fault, checked
+from jaxmdp.models.labels import Axis, by_label
 from jaxmdp.models.mdp import MDP, require_model
 
 
@@ -43,7 +44,7 @@ def backup(mdp: MDP, table: Array, values: Array) -> Array:
 
 def as_values(mdp: MDP, values: Any, argument: str) -> tuple[Array, Array]:
     """Finite values `[S]` that are 0 in terminal states, and whether they were valid."""
-    values = as_floats(values, argument)
+    values = as_floats(by_label(values, argument, Axis("state", mdp.num_states, mdp.state_names)), argument)
     require_shape(values, argument, {"[S]": (mdp.num_states,), "[]": ()})
     return _check_values(mdp.names, values, mdp.terminal, mdp.discount)
 

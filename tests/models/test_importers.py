@@ -222,13 +222,14 @@ def test_bad_tables(rows, message):
 def test_integers_in_a_table_are_their_own_indices():
     table = {"from": [1, 2], "action": [1, 1], "to": [2, 2], "probability": [1, 1], "reward": [0, 1]}
     mdp = jaxmdp.from_table(table, 0.5, columns={"state": "from", "next_state": "to"})
-    assert_allclose(jaxmdp.solve(mdp).values, [0, 1, 2], atol=1e-6)
+    assert_allclose(jaxmdp.solve(mdp).values[1:], [1, 2], atol=1e-6)
+    assert mdp.initial.tolist() == [0, 0.5, 0.5]
+    assert jaxmdp.solve_average(mdp).gain == pytest.approx(1)
 
 
 def test_a_model_from_a_log():
-    mdp = jaxmdp.from_transitions(
-        [0, 0, 0, 0, 1], [0, 0, 0, 0, 1], [1, 3, 5, 7, 9], [1, 1, 2, 0, 0], 0.5, done=[0, 0, 0, 1, 0]
-    )
+    log = [0, 0, 0, 0, 1], [0, 0, 0, 0, 1], [1, 3, 5, 7, 9], [1, 1, 2, 0, 0]
+    mdp = jaxmdp.from_transitions(*log, 0.5, done=[0, 0, 0, 1, 0], terminal=[2])
     assert_array_equal(mdp.to_dense().transitions[0, 0], [0, 0.5, 0.25, 0.25])
     assert (mdp.rewards[0, 0], mdp.terminal.tolist()) == (4, [False, False, True, True])
     assert mdp.allowed[:2].tolist() == [[True, False], [False, True]]

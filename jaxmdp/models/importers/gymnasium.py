@@ -6,8 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxmdp.models.importers.outcomes import host_indices, with_end_state
+from jaxmdp.inputs import as_flags
+from jaxmdp.models.importers.outcomes import Outcomes, host_indices, listed_pairs, with_end_state
+from jaxmdp.models.importers.wrappers import items, unwrap
 from jaxmdp.models.mdp import MDP
+from jaxmdp.models.options import as_terminal, model_axes
+from jaxmdp.models.ragged import require_pairs
 
 
 def from_gymnasium(env_or_table: Any, discount: Any, **options: Any) -> MDP:
@@ -15,7 +19,10 @@ def from_gymnasium(env_or_table: Any, discount: Any, **options: Any) -> MDP:
 
     `P[state][action]` lists `(probability, next_state, reward, terminated)`. The states keep their indices.
     Outcomes that are `terminated` lead to one more state after them, which is terminal. An action that a state
-    does not list is forbidden. Wrappers are ignored, the time limit too: use `solve_finite_horizon` for that.
+    does not list is forbidden. A state that lists none is terminal, if only `terminated` outcomes lead to it.
+
+    Wrappers that are a fixed function of the reward or of the action are applied. Any other that could change
+    the model is an error, except for the time limit: use `solve_finite_horizon` for that.
 
     Args:
         options: Those of `dense`, for the environment's own states. `initial` is by default the environment's.
@@ -26,17 +33,11 @@ def from_gymnasium(env_or_table: Any, discount: Any, **options: Any) -> MDP:
     """
     table = env_or_table
     if not isinstance(table, Mapping | list | tuple):
-        env = getattr(env_or_table, "unwrapped", env_or_table)
-        if not hasattr(env, "P"):
-            raise ValueError(f"{type(env).__name__} has no table P of transitions, so it is not tabular.")
-        if getattr(env, "fickle_passenger", False):
-            raise ValueError(
-                "This Taxi's table P leaves out its fickle passenger, so it is not the environment."
-            )
-        table = env.P
-        options.setdefault("initial", getattr(env, "initial_state_distrib", None))
+        table, initial = unwrap(env_or_table)
+        if options.get("initial") is None:
+            options["initial"] = initial
 
-    listed = [(int(s), int(a), outcomes) for s, row in _items(table) for a, outcomes in _items(row)]
+    listed = [(int(s), int(a), outcomes) for s, row in items(table) for a, outcomes in items(row)]
     outcomes = list(itertools.chain.from_iterable(outcomes for *_, outcomes in listed))
     if set(map(len, outcomes)) != {4}:
         raise ValueError("P[state][action] must list (probability, next_state, reward, terminated).")
@@ -44,13 +45,19 @@ def from_gymnasium(env_or_table: Any, discount: Any, **options: Any) -> MDP:
     states = host_indices([entry[0] for entry in listed], "P's states", len(table))
     actions = host_indices([entry[1] for entry in listed], "P's actions")
     shape = len(table), int(actions.max()) + 1
+    require_pairs(shape, "Number each state's actions from 0.")
     pairs = np.repeat(states * shape[1] + actions, [len(entry[2]) for entry in listed])
-    probabilities, successors, rewards, ends = *columns[:3], columns[3] != 0
+    probabilities, successors, rewards, ends = *columns[:3], as_flags(columns[3], "P's terminated")
     # The end state's index must not make a stray successor look sound.
-    host_indices(np.where(ends | (probabilities == 0), 0, successors), "P's next states", shape[0])
-    options.setdefault("allowed", np.bincount(pairs, minlength=shape[0] * shape[1]).reshape(shape) > 0)
-    return with_end_state(pairs, successors, ends, probabilities, rewards, shape, discount, **options)
-
-
-def _items(table: Any) -> Any:
-    return table.items() if isinstance(table, Mapping) else enumerate(table)
+    goes_on = ~ends & (probabilities != 0)
+    entered = host_indices(np.where(goes_on, successors, 0), "P's next states", shape[0])[goes_on]
+    allowed = listed_pairs(pairs, shape)
+    options.setdefault("allowed", allowed)
+    empty = ~allowed.any(1) & ~np.isin(np.arange(shape[0]), entered)
+    if empty.any():
+        options["state_names"], options["action_names"] = (axis.names for axis in model_axes(shape, options))
+        given = as_terminal(options.get("terminal"), shape[0], options["state_names"])
+        options["terminal"] = empty if given is None else empty | given
+    return with_end_state(
+        Outcomes(pairs, successors, probabilities, rewards), ends, shape, discount, **options
+    )
