@@ -1,8 +1,8 @@
 """`jit` for our own functions, in bounded memory.
 
 JAX keeps the code for every shape that a function has seen. On a CPU a solver holds over a hundred memory
-maps, and XLA crashes when the process has none left. So once our functions hold many programs, they drop
-them all, and those that are still in use compile again.
+maps, and XLA crashes when the process has none left. So once our functions hold many programs, the one with
+the most drops them, and those that are still in use compile again.
 """
 
 import contextlib
@@ -20,9 +20,10 @@ from jax import lax
 T = TypeVar("T")
 
 _FOLDABLE = 1024
-_MAX_PROGRAMS = 256
-# Each time that this many more are held, the memory maps are counted.
-_MAP_CHECK_INTERVAL = 16
+# The programs that all our functions hold, at some 5 MB each.
+_MAX_PROGRAMS = 192
+# A function keeps its programs if it has fewer than this, or added one within this many traces.
+_FEW = 16
 # JAX also keeps a trace of each `jax.numpy` function for each shape, which is some 10 kB.
 _MAX_TRACES = 1024
 
@@ -30,32 +31,42 @@ _MAX_TRACES = 1024
 _tracing_key = jax.make_user_context(None)
 
 
+class _FullError(Exception):
+    """Stops a trace, so that the function can drop its programs before it gains the new one."""
+
+
 class Compiled(Generic[T]):
-    """A jitted function that can forget its programs."""
+    """A jitted function that can drop its programs."""
 
     def __init__(self, function: Callable[..., T], options: dict[str, Any]) -> None:
         functools.update_wrapper(self, function)
         self._function, self._options = function, options
+        self.last_trace = 0
         self.clear_cache()
         _ledger.functions.add(self)
         _ledger.names.add(f"jit({function.__name__})")
 
     def __call__(self, *arguments: Any, **named: Any) -> T:
-        if _tracing_key.value is None:
+        if _tracing_key.value is not None:
+            # Our functions read nothing that can change, so their traces stay good.
+            with _tracing_key(None):
+                return self(*arguments, **named)
+        try:
             return self._jitted(*arguments, **named)
-        # Our functions read nothing that can change, so their traces stay good.
-        with _tracing_key(None):
-            return self._jitted(*arguments, **named)
+        except _FullError:
+            pass
+        _release([self])
+        return self(*arguments, **named)
 
     def clear_cache(self) -> None:
         """JAX's caches hold a function weakly, so its programs go when a new one replaces it."""
 
         @functools.wraps(self._function)
         def call(*arguments: Any, **named: Any) -> T:
-            _ledger.count_trace()
+            _ledger.admit(self)
             return self._function(*jax.tree.map(_hide, arguments), **named)
 
-        self._jitted = jax.jit(call, **self._options)
+        self._jitted, self.held = jax.jit(call, **self._options), 0
 
 
 def compiled(function: Callable[..., T], **options: Any) -> Callable[..., T]:
@@ -71,51 +82,56 @@ def _hide(x: Any) -> Any:
 @contextlib.contextmanager
 def retracing() -> Iterator[None]:
     """Inside it, JAX traces the user's functions anew. Their cached traces stay as they are."""
-    _ledger.count_numpy_traces()
+    _ledger.count_trace()
     with _tracing_key(object()):
         yield
 
 
 class _Ledger:
-    """Counts what is held. A trace can lead to no program, inside the user's `jit`, or to many, under `vmap`."""
+    """Counts what our functions hold."""
 
     def __init__(self) -> None:
         self.functions: weakref.WeakSet[Compiled[Any]] = weakref.WeakSet()
         self.names: set[str] = set()
-        self.traces = self.programs = self.numpy_traces = 0
+        self.traces = self.programs = 0
+
+    def admit(self, new: Compiled[Any]) -> None:
+        """Makes room for one more trace of this function."""
+        functions = list(self.functions)
+        if sum(function.held for function in functions) >= _MAX_PROGRAMS:
+            idle = [function for function in functions if self.traces - function.last_trace >= _FEW]
+            largest = max([new, *idle], key=lambda function: function.held)
+            if largest.held >= _FEW:
+                if largest is new:
+                    raise _FullError
+                _release([largest])
+        self.count_trace()
+        new.held, new.last_trace = new.held + 1, self.traces
 
     def count_trace(self) -> None:
-        if self.traces >= _MAX_PROGRAMS:
-            self.release()
         self.traces += 1
-        self.count_numpy_traces()
-
-    def count_program(self, event: str, duration_secs: float, **details: Any) -> None:
-        if event.endswith("backend_compile_duration") and details.get("fun_name") in self.names:
-            self.programs += 1
-            if self.programs > _MAX_PROGRAMS or (
-                self.programs % _MAP_CHECK_INTERVAL == 0 and _short_of_maps()
-            ):
-                self.release()
-
-    def count_numpy_traces(self) -> None:
-        self.numpy_traces += 1
-        if self.numpy_traces > _MAX_TRACES:
-            self.numpy_traces = 0
+        if self.traces % _MAX_TRACES == 0:
             _clear_jax_functions()
 
-    def release(self) -> None:
-        self.traces = self.programs = 0
-        for function in list(self.functions):
-            function.clear_cache()
-        gc.collect()
+    def count_program(self, event: str, duration_secs: float, **details: Any) -> None:
+        """The last resort: some programs are huge, and under `vmap` one trace gives one for each batch size."""
+        if event.endswith("backend_compile_duration") and details.get("fun_name") in self.names:
+            self.programs += 1
+            if self.programs % _FEW == 0 and _short_of_maps():
+                _release(list(self.functions))
+
+
+def _release(functions: list[Compiled[Any]]) -> None:
+    for function in functions:
+        function.clear_cache()
+    gc.collect()
 
 
 def _short_of_maps() -> bool:
-    """Whether the process has used half of its memory maps. Only Linux limits them."""
+    """Whether the process has used three quarters of its memory maps. Only Linux limits them."""
     try:
         used = Path("/proc/self/maps").read_bytes().count(b"\n")
-        return 2 * used > int(Path("/proc/sys/vm/max_map_count").read_text())
+        return used > 0.75 * int(Path("/proc/sys/vm/max_map_count").read_text())
     except OSError:
         return False
 
@@ -134,7 +150,8 @@ def _is_defined_by_jax(function: Any) -> bool:
     if not module.startswith("jax."):
         return False
     defined = getattr(sys.modules.get(module), getattr(function, "__name__", ""), None)
-    return defined is function or isinstance(defined, jax.numpy.ufunc)
+    is_inside_ufunc = isinstance(defined, jax.numpy.ufunc) and function.__wrapped__ is not defined
+    return defined is function or is_inside_ufunc
 
 
 _ledger = _Ledger()

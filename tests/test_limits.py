@@ -28,26 +28,35 @@ def live_programs():
     return sum(program.hlo_modules()[0].name == "jit_triple" for program in get_backend().live_executables())
 
 
-@pytest.mark.parametrize("cause", ["shapes", "batches", "maps"])
+@pytest.mark.parametrize("cause", ["shapes", "batches"])
 def test_old_programs_are_released_but_not_the_users(cause, ledger, monkeypatch, no_compiling):
-    if cause == "maps":
-        monkeypatch.setattr(compiling, "_MAP_CHECK_INTERVAL", 3)
-        monkeypatch.setattr(compiling, "_short_of_maps", lambda: True)
-    else:
-        monkeypatch.setattr(compiling, "_MAX_PROGRAMS", 3)
-    monkeypatch.setattr(compiling, "_MAX_TRACES", 6)
+    monkeypatch.setattr(compiling, "_short_of_maps", lambda: cause == "batches")
+    for name, limit in (("_MAX_PROGRAMS", 4), ("_FEW", 3), ("_MAX_TRACES", 6)):
+        monkeypatch.setattr(compiling, name, limit)
     ours = compiling.compiled(triple)
-    theirs = jax.jit(lambda x: jnp.where(x > 0, ours(x), 0)), jax.jit(jnp.sort), jax.jit(jnp.add.reduce)
+    theirs = jax.jit(lambda x: jnp.where(x > 0, ours(x), 0)), jax.jit(jnp.sort), jax.jit(jnp.negative)
     for function in theirs:
         function(np.ones(20))
     for size in range(1, 10):
         assert (jax.vmap(ours) if cause == "batches" else ours)(np.ones(size)).tolist() == [3] * size
     assert live_programs() <= 4
-    ours(np.ones(20))
-    ours(np.ones(20))
+    ours(np.ones(30))
+    ours(np.ones(30))
     with no_compiling():
-        for function in (ours, *theirs):
+        ours(np.ones(30))
+        for function in theirs:
             function(np.ones(20))
+
+
+def test_a_function_that_fell_idle_gives_way(ledger, monkeypatch, no_compiling):
+    monkeypatch.setattr(compiling, "_MAX_PROGRAMS", 7)
+    monkeypatch.setattr(compiling, "_FEW", 2)
+    idle, busy = compiling.compiled(triple), compiling.compiled(lambda x: x + 1)
+    for size in range(1, 9):
+        (idle if size < 6 else busy)(np.ones(size))
+    assert live_programs() == 0
+    with no_compiling():
+        busy(np.ones(6))
 
 
 @pytest.mark.parametrize(
