@@ -12,7 +12,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import jax
 from jax import lax
@@ -35,43 +35,46 @@ class _FullError(Exception):
     """Stops a trace, so that the function can drop its programs before it gains the new one."""
 
 
-class Compiled(Generic[T]):
+class _Programs:
     """A jitted function that can drop its programs."""
 
-    def __init__(self, function: Callable[..., T], options: dict[str, Any]) -> None:
-        functools.update_wrapper(self, function)
+    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
         self._function, self._options = function, options
         self.last_trace = 0
-        self.clear_cache()
+        self.clear()
         _ledger.functions.add(self)
         _ledger.names.add(f"jit({function.__name__})")
 
-    def __call__(self, *arguments: Any, **named: Any) -> T:
-        if _tracing_key.value is not None:
-            # Our functions read nothing that can change, so their traces stay good.
-            with _tracing_key(None):
-                return self(*arguments, **named)
-        try:
-            return self._jitted(*arguments, **named)
-        except _FullError:
-            pass
-        _release([self])
-        return self(*arguments, **named)
-
-    def clear_cache(self) -> None:
+    def clear(self) -> None:
         """JAX's caches hold a function weakly, so its programs go when a new one replaces it."""
 
         @functools.wraps(self._function)
-        def call(*arguments: Any, **named: Any) -> T:
+        def traced(*arguments: Any, **named: Any) -> Any:
             _ledger.admit(self)
             return self._function(*jax.tree.map(_hide, arguments), **named)
 
-        self._jitted, self.held = jax.jit(call, **self._options), 0
+        self.jitted, self.held = jax.jit(traced, **self._options), 0
 
 
-def compiled(function: Callable[..., T], **options: Any) -> Callable[..., T]:
+def compiled(function: Callable[..., T], **options: Any) -> Any:
     """`jax.jit`, in bounded memory, hiding large arguments from constant folding."""
-    return Compiled(function, options)
+    programs = _Programs(function, options)
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **named: Any) -> T:
+        if _ledger.retracing and _tracing_key.value is not None:
+            # Our functions read nothing that can change, so their traces stay good.
+            with _tracing_key(None):
+                return call(*arguments, **named)
+        try:
+            return programs.jitted(*arguments, **named)
+        except _FullError:
+            pass
+        _release([programs])
+        return call(*arguments, **named)
+
+    vars(call)["clear_cache"] = programs.clear
+    return call
 
 
 def _hide(x: Any) -> Any:
@@ -83,19 +86,24 @@ def _hide(x: Any) -> Any:
 def retracing() -> Iterator[None]:
     """Inside it, JAX traces the user's functions anew. Their cached traces stay as they are."""
     _ledger.count_trace()
-    with _tracing_key(object()):
-        yield
+    _ledger.retracing.add(key := object())
+    try:
+        with _tracing_key(key):
+            yield
+    finally:
+        _ledger.retracing.remove(key)
 
 
 class _Ledger:
     """Counts what our functions hold."""
 
     def __init__(self) -> None:
-        self.functions: weakref.WeakSet[Compiled[Any]] = weakref.WeakSet()
+        self.functions: weakref.WeakSet[_Programs] = weakref.WeakSet()
         self.names: set[str] = set()
         self.traces = self.programs = 0
+        self.retracing: set[object] = set()  # faster to test than the key itself
 
-    def admit(self, new: Compiled[Any]) -> None:
+    def admit(self, new: _Programs) -> None:
         """Makes room for one more trace of this function."""
         functions = list(self.functions)
         if sum(function.held for function in functions) >= _MAX_PROGRAMS:
@@ -121,9 +129,9 @@ class _Ledger:
                 _release(list(self.functions))
 
 
-def _release(functions: list[Compiled[Any]]) -> None:
+def _release(functions: list[_Programs]) -> None:
     for function in functions:
-        function.clear_cache()
+        function.clear()
     gc.collect()
 
 

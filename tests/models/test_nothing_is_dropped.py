@@ -172,6 +172,7 @@ def test_empty_rows_of_a_table(rows):
         (HEADER[:-1] + ",Done\na,go,b,0.5,2,1\na,go,a,0.5,2,1", "row 1 of the table, 'done' is true"),
         ((HEADER + "a,go,b,1,2").replace(",", ";"), "sep=';'"),
         ((HEADER + "a,go,b,1,2").replace(",", "\t"), r"sep='\\t'"),
+        ("sep=,\n" + HEADER + "a,go,b,1,2", "sep=',' and skiprows=1"),
         ("My model,,,,\n" + HEADER + "a,go,b,1,2", "skiprows"),
     ],
 )

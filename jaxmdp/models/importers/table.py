@@ -1,6 +1,7 @@
 """A table with one row for each outcome."""
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -227,22 +228,23 @@ def _heading_advice(headings: list[Any], name: str) -> str:
     for separator in _SEPARATORS if len(headings) < len(_COLUMNS) else "":
         if str(headings[:1] and headings[0]).count(separator) >= len(_COLUMNS) - 1:
             return f"Its file has another separator: read it with sep={separator!r}."
-    if len(headings) == 1 and str(headings[0]).startswith("sep="):
-        return f"Its file names another separator: read it with sep={headings[0][4:]!r} and skiprows=1."
+    if headings and str(headings[0]).startswith("sep="):
+        return f"Its file names its separator: read it with sep={headings[0][4:] or ','!r} and skiprows=1."
     if len(headings) == 1 or sum(str(heading).startswith("Unnamed: ") for heading in headings) > 1:
         return "If its file has rows above the headings, read it with skiprows."
     return f"Name it with columns={{{name!r}: ...}}."
 
 
 def _as_number(cell: Any) -> float:
-    text = str(cell).strip()
+    text = str(cell).strip().replace("\N{MINUS SIGN}", "-")
     return float(text[:-1]) / 100 if text.endswith("%") else float(Fraction(text) if "/" in text else text)
 
 
 def _refuse_misspellings(labels: set[Label], argument: str) -> None:
     seen: dict[str, str] = {}
     for label in sorted(label for label in labels if isinstance(label, str)):
-        if (other := seen.setdefault(" ".join(label.split()).casefold(), label)) != label:
+        spelling = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
+        if (other := seen.setdefault(spelling, label)) != label:
             raise ValueError(
                 f"The table has both {other!r} and {label!r}. Spell them alike or, if they do differ, list "
                 f"every name in {argument}."
