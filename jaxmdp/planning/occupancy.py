@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmdp.arrays import compiled, is_traced, stand_in, unit_roundoff
+from jaxmdp.batching import repeat
 from jaxmdp.inputs import require_choice
 from jaxmdp.models.graph import can_reach, highest_successor, settle, undiscounted, with_loops_ended
 from jaxmdp.models.mdp import MDP, require_model
@@ -20,6 +21,9 @@ from jaxmdp.planning.linear.choose import EVALUATIONS, Evaluation, is_direct
 from jaxmdp.planning.linear.shares import long_run_shares, visits
 from jaxmdp.planning.linear.system import System, is_unpinned
 from jaxmdp.planning.solution import SolveError, Status
+
+# Enough for the visits of most passing states to have moved on.
+_FEW_STEPS = 4
 
 
 def occupancy(mdp: MDP, policy: Any, *, evaluation: str | None = None) -> Array:
@@ -98,8 +102,12 @@ def _occupancy(
     source = initial.at[-1].add(jnp.where(system.deflated, mdp.discount * horizon, 0))
     found = visits(system, jnp.where(accepted, source, 0), _limit(mdp, accepted), evaluation)
     usable = accepted & jnp.isfinite(found).all()
-    # Without an end the total is known, and it holds most of the error.
-    found *= jnp.where(is_unpinned(mdp), horizon / stand_in(found.sum(), usable, 1), 1)
+    # Without an end the total is known, and it holds most of the error. That belongs where visits go on.
+    later = repeat(lax.stop_gradient(system.chain).spread, lax.stop_gradient(found), _FEW_STEPS)
+    found += (
+        jnp.where(is_unpinned(mdp), (horizon - found.sum()) / stand_in(later.sum(), later.sum() > 0, 1), 0)
+        * later
+    )
     by_pair = found[:, None] * jnp.where(mdp.live, as_probabilities(mdp, policy), 0)
     return nan_unless(usable, by_pair), accepted, usable
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 import jaxmdp
+from jaxmdp.compiling import compiled
 
 
 def garnet(
@@ -41,7 +42,7 @@ def garnet(
 
 
 # With the model built inside, a size that cannot fit is refused before anything is drawn.
-@functools.partial(jax.jit, static_argnums=1)
+@functools.partial(compiled, static_argnums=1)
 def _draw(key: Array, shape: tuple[int, int, int]) -> "jaxmdp.MDP":
     num_states, _, count = shape
     successor_key, probability_key, reward_key = jax.random.split(key, 3)

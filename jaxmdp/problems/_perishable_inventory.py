@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 import jaxmdp
+from jaxmdp.compiling import compiled
 
 
 def perishable_inventory(
@@ -67,7 +68,7 @@ def perishable_inventory(
     )
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@functools.partial(compiled, static_argnums=2)
 def _rounded_gamma(mean: Array, variation: Array, cap: int) -> Array:
     # Differences of the upper tail keep the small probabilities accurate.
     shape = 1.0 / variation**2

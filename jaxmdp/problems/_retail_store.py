@@ -8,9 +8,10 @@ import numpy as np
 from jax import Array
 
 import jaxmdp
+from jaxmdp.compiling import compiled
 
 
-@jax.jit
+@compiled
 def _week(
     prices: dict[str, Array], capacity: int, stock: Array, order: Array, demand: Array
 ) -> tuple[Array, Array]:
