@@ -27,7 +27,9 @@ def q_learning_over(log):
 def solved_estimate(log):
     columns = log.states, log.actions, log.rewards, log.next_states
     return jaxmdp.solve(
-        jaxmdp.from_transitions(*columns, 0.95, num_states=16, num_actions=16).to_dense()
+        jaxmdp.from_transitions(
+            *columns, 0.95, num_states=16, num_actions=16, unexplored="terminal"
+        ).to_dense()
     ).q_values
 
 

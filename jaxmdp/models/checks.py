@@ -51,7 +51,7 @@ def checked(prepare: Callable[..., tuple[Any, list[Fault]]]) -> Callable[..., tu
             masks[fault.mask.shape] = masks.get(fault.mask.shape, False) | fault.mask
         return result, ~jnp.array([mask.any() for mask in masks.values()], bool).any()
 
-    find_faults = jax.jit(lambda *arguments: lax.stop_gradient(prepare(*arguments)[1]))
+    find_faults = compiled(lambda *arguments: lax.stop_gradient(prepare(*arguments)[1]))
 
     def call(names: tuple[Names, Names], *arguments: Any) -> tuple[Any, Array]:
         # Concrete arguments are checked at once, even inside the user's jit.

@@ -15,7 +15,7 @@ from jaxmdp.models.assembly import Masks, assemble, build_model
 from jaxmdp.models.categorical import categorical
 from jaxmdp.models.checks import Fault, checked
 from jaxmdp.models.mdp import MDP
-from jaxmdp.models.options import arrange, as_rewards, as_table
+from jaxmdp.models.options import arrange, as_rewards, as_table, read_labels
 from jaxmdp.models.rebuilding import rebuild_tables
 from jaxmdp.models.rows import RowSummary, average_rewards, by_outcome, finite_part, normalise
 from jaxmdp.models.storage import RowFunction, Storage, TableSampler, Terms
@@ -137,9 +137,10 @@ def dense(
             f"transitions has shape {given.shape}, which in the layout {layout!r} means {table.shape[0]} "
             f"states but {table.shape[2]} next states. Pass the layout that it has."
         )
-    tables = table, as_rewards(rewards, given, "transitions", layout)
-    options = discount, allowed, terminal, initial, state_names, action_names
-    return build_model(_read_rows, tables, table.shape[:2], *options)
+    options: Any = {"rewards": rewards, "allowed": allowed, "terminal": terminal, "initial": initial}
+    options = read_labels(options | {"state_names": state_names, "action_names": action_names}, table.shape)
+    tables = table, as_rewards(options.pop("rewards"), given, "transitions", layout)
+    return build_model(_read_rows, tables, table.shape[:2], discount, **options)
 
 
 @checked

@@ -45,7 +45,7 @@ def as_policy(mdp: MDP, policy: Any, argument: str = "policy") -> tuple[Array, A
 
 def as_stage_policy(mdp: MDP, policy: Any) -> tuple[Array, Array, int | None]:
     """Like `as_policy`, but it also takes one policy for each stage, and then says how many there are."""
-    policy = as_array(resolve_names(policy, mdp.action_names, "policy"), "policy")
+    policy = read_policy(mdp, policy, "policy")
     lists_actions = policy.ndim == 2 and policy.shape[1] == mdp.num_states and policy.dtype.kind in "iu"
     ambiguous: Any = False
     if lists_actions and policy.shape == mdp.allowed.shape:

@@ -14,6 +14,7 @@ from jaxmdp.models.categorical import refuse_derivative
 from jaxmdp.models.checks import Fault, checked, is_index
 from jaxmdp.models.events import as_transition
 from jaxmdp.models.mdp import MDP
+from jaxmdp.models.options import read_labels
 from jaxmdp.models.rows import RowSummary, safe_indices
 from jaxmdp.models.storage import Storage
 from jaxmdp.pytrees import pytree, static
@@ -84,7 +85,9 @@ def from_simulator(
     storage = SimulatorStorage(
         traced, as_count(num_states, "num_states"), as_count(num_actions, "num_actions")
     )
-    return _build(storage, discount, allowed, terminal, initial, state_names, action_names)
+    options = {"allowed": allowed, "terminal": terminal, "initial": initial}
+    options |= {"state_names": state_names, "action_names": action_names}
+    return _build(storage, discount, **read_labels(options, (storage.num_states, storage.num_actions)))
 
 
 def _build(storage: SimulatorStorage, *options: Any, **named: Any) -> MDP:

@@ -23,6 +23,7 @@ def test_tables_are_read_by_label():
     for mdp in (
         model(allowed=allowed),
         model(REWARDS.stack(), allowed=allowed),
+        jaxmdp.dense(np.eye(3)[SUCCESSORS[..., 0]], REWARDS, 0.5, allowed=allowed, terminal="c", **NAMES),
         model(np.zeros((3, 2))).replace(rewards=REWARDS, allowed=allowed),
     ):
         assert mdp.rewards.tolist() == [[1, 0], [3, 4], [0, 0]]
@@ -72,6 +73,7 @@ def test_policies_and_values():
         ["y", "x", None],
     ):
         assert as_policy(mdp, policy)[0][:2].tolist() == [1, 0]
+    assert jaxmdp.simulate(KEY, mdp, pd.Series({"b": "x", "a": "y"}), 1, start="a").actions.tolist() == [1]
     chances = pd.DataFrame({"y": [0.25, 1], "x": [0.75, 0]}, index=["b", "a"])
     assert as_policy(mdp, chances)[0][:2].tolist() == [[0, 1], [0.75, 0.25]]
     assert as_values(mdp, pd.Series({"b": 2, "a": 1}), "values")[0].tolist() == [1, 2, 0]

@@ -113,7 +113,7 @@ def search(mdp: MDP, choice: Choice, controls: Controls) -> Outcome:
     certified = solve_and_certify(
         mdp, choice, _Average(), ImplicitStep(), first, worth_tightening=worth_tightening
     )
-    found, iterations, _ = certified.progress
+    found, iterations, *_ = certified.progress
     bound = ROUND_UP * jnp.maximum(certified.excess.max(), 0) + roundoff * jnp.abs(found.gain)
     bias = (found.values - found.values[0]) + (found.remainder - found.remainder[0])
     # Rewards that cancel can leave a gain near 0, whose bound is then their rounding.

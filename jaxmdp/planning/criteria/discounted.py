@@ -24,7 +24,7 @@ def search(
     mdp: MDP, choice: Choice, method: Method, start: Array | None, tol: Array | None, done: int, limit: Array
 ) -> Outcome:
     centred = Centred.of(mdp, choice, tol)
-    found, iterations, _ = run(centred, method, centred.first(start), done, limit)
+    found, iterations, *_ = run(centred, method, centred.first(start), done, limit)
     offset, bound = centred.offset(found), centred.bound(found)
     # Where Q-values or rewards cancel, a value is as uncertain as its parts are large.
     sizes = choice.rounding(mdp, found.q + offset, found.backed_up + offset)[0] + mdp.cancellation

@@ -68,7 +68,7 @@ def search(
             # Sweeps may settle on a value that no ending policy earns, or never settle. They only give a start.
             most = jnp.minimum(limit - 1, 10**4 + 10 * mdp.num_states)
             most = jnp.where(can_reach(mdp, None, mdp.terminal).all(), most, 0)
-            guess, iterations, _ = run(centred, method, guess, done, most)
+            guess, iterations, *_ = run(centred, method, guess, done, most)
         values, preferred = guess.values, guess.q >= (guess.q.max(1) - guess.rounding)[:, None]
     if choice.policy is None:
         policy, can_end = ending_policy(mdp, preferred)

@@ -95,7 +95,7 @@ def solve_and_certify(
 
 def conclude(mdp: MDP, choice: Choice, certified: Certified, errors: Array, tol: Array | None) -> Outcome:
     """The outcome of a discounted or total solve whose values, as two floats, have these errors."""
-    found, iterations, memory = certified.progress
+    found, iterations, memory, *_ = certified.progress
     bounds = jnp.where(mdp.terminal, 0, ROUND_UP * (errors + jnp.abs(found.remainder)))
     # From the values afresh: `values + advantages` would lose a small Q-value in a state of great worth.
     q = backup(mdp, found.values)

@@ -134,8 +134,9 @@ class Compensated:
         best = row_argmax(sure)
         gains, tolerance = jnp.where(mdp.terminal, 0, pick(sure, best) - own), pick(tolerances, best)
         # A gain that the last correction's error could explain gets another look after the next.
-        noise = jnp.where(unevaluated, jnp.inf, noise)
         unsettled = jnp.where(mdp.terminal, 0, jnp.abs(own)).max()
+        too_early = iterate.cautious & (unsettled > 0) & (not self.criterion.has_gain)
+        noise = jnp.where(unevaluated | too_early, jnp.inf, noise)
         policy = self.criterion.improve(
             mdp, old, best, jnp.where(gains > noise, gains, 0), tolerance, unsettled
         )

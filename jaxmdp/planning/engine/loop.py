@@ -28,6 +28,7 @@ class Iterate(NamedTuple):
     target: Array  # the spread that is small enough
     rounding: Array  # bounds the error of `backed_up`, overall or in each state
     stopped: Array  # whether going on is useless
+    cautious: Any = False  # set by the loop: whether shortcuts have failed, and must stop
     remainder: Any = None  # what rounding took from `values`
     errors: Any = None  # [S, A]: bounds the error of `q`
     policy: Any = None
@@ -60,6 +61,8 @@ class Progress(NamedTuple):
     iterate: Iterate
     iterations: Array
     memory: Any  # the method's own
+    best_spread: Array
+    idle: Array  # the steps since `best_spread` fell
 
 
 class Method(Protocol):
@@ -77,7 +80,14 @@ class Method(Protocol):
 
 
 def run(backup: Backup, method: Method, first: Iterate, done: Array | int, limit: Array) -> Progress:
-    """Iterates from `first`, which counts as `done` iterations."""
+    """Iterates from `first`, which counts as `done` iterations.
+
+    Rough evaluations can cycle, so when they stop gaining, strict policy iteration takes over for good. If that
+    stops gaining too, rounding is to blame.
+    """
+    # Good news travels one state an iteration, so a large model may rightly go long without a gain.
+    mdp = backup.mdp
+    patience, endurance = 8 + mdp.num_states // 32, min(200 + 4 * mdp.num_states, _MAX_DEFAULT_ITERATIONS)
 
     def goes_on(progress: Progress) -> Array:
         iterate = progress.iterate
@@ -95,10 +105,20 @@ def run(backup: Backup, method: Method, first: Iterate, done: Array | int, limit
 
         unchanged = jnp.zeros_like(iterate.values), progress.iterations, progress.memory
         correction, iterations, memory = when(iterate.pending is None or ~iterate.pending, correct, unchanged)
-        return Progress(backup.after(iterate, correction), iterations, memory)
+        new = backup.after(iterate, correction)
+        gained = new.spread < progress.best_spread * (1 - mdp.complement / 2)
+        best, idle = (
+            jnp.where(gained, new.spread, progress.best_spread),
+            jnp.where(gained, 0, progress.idle + 1),
+        )
+        new = new._replace(
+            cautious=iterate.cautious | (idle > patience), stopped=new.stopped | (idle > endurance)
+        )
+        return Progress(new, iterations, memory, best, idle)
 
+    start = Progress(first, jnp.int32(done), method.init(mdp), jnp.full((), jnp.inf, mdp.dtype), jnp.int32(0))
     with jax.named_scope("jaxmdp.iterations"):
-        return lax.while_loop(goes_on, step, Progress(first, jnp.int32(done), method.init(backup.mdp)))
+        return lax.while_loop(goes_on, step, start)
 
 
 def default_max_iterations(mdp: MDP) -> Array:

@@ -49,8 +49,6 @@ class Sweeps:
 
 class _Memory(NamedTuple):
     last_spread: Array
-    best_spread: Array
-    idle: Array  # iterations since `best_spread` fell
     history: Array | None
 
 
@@ -68,8 +66,7 @@ class PolicyStep:
 
     def init(self, mdp: MDP) -> _Memory:
         history = jnp.full((self.history, mdp.num_states), jnp.nan, mdp.dtype) if self.history else None
-        unknown = jnp.full((), jnp.inf, mdp.dtype)
-        return _Memory(unknown, unknown, jnp.int32(0), history)
+        return _Memory(jnp.full((), jnp.inf, mdp.dtype), history)
 
     def step(self, backup: Backup, progress: Progress, limit: Array) -> tuple[Array, Array | int, _Memory]:
         mdp, iterate, memory = backup.mdp, progress.iterate, progress.memory
@@ -81,12 +78,12 @@ class PolicyStep:
         if self.sweeps is not None:
             goal = Goal(goal.residual, self.sweeps)
         elif self.partial:
-            memory, given_up = _track(mdp, iterate.spread, memory)
+            memory = memory._replace(last_spread=iterate.spread)
             # A policy that may soon change deserves a backup's worth of sweeps, and then only a rough answer.
             patience = 2 + mdp.num_actions // system.chain.num_actions
             # Newton's method squares its rate, so the next residual can be foreseen. Going far below it is wasted.
             foreseen = iterate.spread * jnp.minimum(iterate.spread / progress.memory.last_spread, 1) ** 2
-            full = given_up | iterate.same_policy
+            full = iterate.cautious | iterate.same_policy
             goal = Goal(
                 jnp.maximum(goal.residual, jnp.where(full, 0, foreseen / _FORESIGHT_MARGIN)),
                 jnp.where(full, goal.max_sweeps, _PARTIAL_SWEEPS),
@@ -106,12 +103,3 @@ def finishing(method: Method) -> PolicyStep:
     """The method for the compensated backup, which costs too much to repeat for every few sweeps."""
     plain_sweeps = not isinstance(method, PolicyStep) or (method.partial and method.evaluation is not None)
     return PolicyStep(partial=True) if plain_sweeps else typing.cast(PolicyStep, method)
-
-
-def _track(mdp: MDP, spread: Array, memory: _Memory) -> tuple[_Memory, Array]:
-    """Accelerated partial evaluations can cycle. If they stop gaining, policy iteration takes over for good."""
-    # Good news travels one state an iteration, so a large model may rightly go long without a gain.
-    given_up = memory.idle > 8 + mdp.num_states // 32
-    gained = ~given_up & (spread < memory.best_spread * (1 - mdp.complement / 2))
-    best, idle = jnp.where(gained, spread, memory.best_spread), jnp.where(gained, 0, memory.idle + 1)
-    return _Memory(spread, best, idle, memory.history), given_up

@@ -43,7 +43,7 @@ def _with_rare_exits(system: System, b: Array) -> Array:
     # LAPACK is several times as fast. Every state exits for certain, which shows how many digits it lost.
     matrix = jnp.diag(moves.sum(1) + exits) - moves
     z, certainty = _by_lapack(matrix, jnp.stack([b, exits], 1), False).T
-    return when(~(jnp.abs(certainty - 1) < 1e-2).all(), without_subtraction, z)
+    return when(~(jnp.abs(certainty - 1) < 1e-3).all(), without_subtraction, z)
 
 
 def gauss_jordan(matrix: Array, b: Array, pivoting: Array | bool = True) -> Array:
