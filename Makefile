@@ -9,13 +9,16 @@ GPU_READY = $(shell $(PYTHON) -c 'import hypothesis, jax, psutil, pytest, scipy'
 GPU_VENV ?= .venv-gpu
 CUDA ?= cuda13
 
-.PHONY: demo test lint bench gpu gpu-compile experiments docs
+.PHONY: demo test soak lint bench gpu gpu-compile experiments docs
 
 demo: $(VENV)/plot.installed
 	@for name in $(DEMO); do echo; echo "== $$name"; $(BIN)/python experiments/$$name.py || exit 1; done
 
 test: $(VENV)/test.installed
 	$(BIN)/python -m pytest --numprocesses auto --dist worksteal $(ARGS)
+
+soak: $(VENV)/test.installed
+	$(BIN)/python -m tests.hard.soak $(ARGS)
 
 lint: $(VENV)/lint.installed
 	$(BIN)/ruff check .

@@ -98,7 +98,7 @@ def choose_rows(table: Array, actions: Array) -> Array:
     if count * num_states * num_actions > MAX_INT32:
         return jnp.take_along_axis(table, actions[None, :, None, None], 2, mode="promise_in_bounds")
     rows = (
-        jnp.arange(count * num_states, dtype=jnp.int32).reshape(count, -1) * num_actions + actions
+        jnp.arange(count * num_states, dtype=jnp.int32).reshape(count, -1) * num_actions + actions[None]
     ).ravel()
     flat = table.reshape(-1, width) if width > 1 else table.ravel()
     # Gathered straight into axes of length 1, the result gets a layout that XLA then copies.

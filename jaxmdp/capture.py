@@ -92,8 +92,10 @@ def capture(function: Callable[..., Any], name: str, *examples: Any) -> Captured
 
 def _trace(function: Callable[..., Any], name: str, examples: tuple[Any, ...]) -> tuple[Any, Any]:
     try:
-        # A new lambda each time defeats JAX's cache of traces, which would hold stale globals.
-        return jax.make_jaxpr(lambda *xs: function(*xs), return_shape=True)(*examples)
+        # A new lambda each time defeats JAX's cache of traces, which would hold stale globals. Mixing
+        # indices with floats is what these functions are for, so strict promotion does not reach into them.
+        with jax.numpy_dtype_promotion("standard"):
+            return jax.make_jaxpr(lambda *xs: function(*xs), return_shape=True)(*examples)
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
         raise ValueError(
             f"{name} is traced by JAX, so it cannot use Python's if, min, max, int or float on its "

@@ -95,7 +95,9 @@ class SparseStorage(Storage):
     def mixture(self, weights: Array) -> Array:
         states = jnp.arange(len(weights))[:, None]
         table = jnp.zeros((len(weights), len(weights)), weights.dtype)
-        return table.at[states, self.successors].add(self.probabilities * weights, mode="promise_in_bounds")
+        return table.at[states, self.successors].add(
+            self.probabilities * weights[None], mode="promise_in_bounds"
+        )
 
     def dense_rewards(self) -> Array:
         if not self.pays_by_outcome:

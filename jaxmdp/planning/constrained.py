@@ -6,8 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmdp.arrays import is_traced
-from jaxmdp.inputs import as_array, as_floats, require_shape
+from jaxmdp.arrays import is_traced, unit_roundoff
+from jaxmdp.inputs import as_array, require_shape
+from jaxmdp.models.labels import axes, by_label
 from jaxmdp.models.mdp import MDP, require_model
 from jaxmdp.planning.criteria.constrained import solve_by_mixing, solve_paying, solve_whole
 from jaxmdp.planning.occupancy import occupancy
@@ -15,6 +16,11 @@ from jaxmdp.planning.solution import SolveError
 
 # The time of the whole program grows faster than the cube of the states.
 _MAX_WHOLE_STATES, _MAX_WHOLE_OUTCOMES = 200, 2**20
+# The roundings of a total that is added up from the rewards, the visits and the starting chances.
+_ROUNDINGS = 16
+# A policy that passes a limit by more than rounding is sought again under a tighter one, up to this many times in
+# all. One that may lose over this share of its value is refused.
+_ATTEMPTS, _WORST_LOSS = 3, 1e-2
 
 
 class ConstrainedSolution(NamedTuple):
@@ -59,7 +65,7 @@ def solve_constrained(mdp: MDP, costs: Any, limits: Any) -> ConstrainedSolution:
     if not mdp.complement > 0:
         raise ValueError("solve_constrained needs a discount below 1.")
     limits, live = np.asarray(as_array(limits, "limits"), float), np.asarray(mdp.live)
-    costs = np.asarray(as_array(costs, "costs"), float)
+    costs = np.asarray(as_array(by_label(costs, "costs", *axes(live.shape, *mdp.names)), "costs"), float)
     require_shape(costs, "costs", {"that of limits and then [S, A]": limits.shape + live.shape})
     costs = np.where(live, costs, 0).reshape(-1, *live.shape)
     if not np.isfinite(costs).all() or not (limits > -np.inf).all():
@@ -69,31 +75,57 @@ def solve_constrained(mdp: MDP, costs: Any, limits: Any) -> ConstrainedSolution:
     small = (
         mdp.num_states <= _MAX_WHOLE_STATES and live.size * mdp.storage.num_outcomes <= _MAX_WHOLE_OUTCOMES
     )
-    program = mdp, tables, limits.ravel()[binding]
-    # HiGHS often cannot tell limits that are out of reach from its own failure. Mixing can.
-    answer = (solve_whole(*program) if small else None) or solve_by_mixing(*program)
-    if answer is None:
-        least = [float(f"{-_from_start(mdp, solve_paying(mdp, -cost).values):.6g}") for cost in costs]
-        raise SolveError(
-            f"No policy meets the limits {limits.ravel().tolist()}. Each alone, the costs can fall to {least}."
+    finite = limits.ravel()[binding]
+
+    def certify(visits: np.ndarray, prices: np.ndarray) -> tuple[ConstrainedSolution, np.ndarray, float]:
+        """The program's policy, evaluated afresh; how far it passes each limit; and the share that it may lose."""
+        # The program says nothing of states that it never visits. The priced model does, and checks the program.
+        priced = solve_paying(mdp, tables[0] - np.tensordot(prices, tables[1:], 1))
+        greedy = np.arange(mdp.num_actions) == np.asarray(priced.policy)[:, None]
+        weights = np.where(visits.any(1, keepdims=True), visits, greedy)
+        policy = jnp.asarray(weights / weights.sum(1, keepdims=True), mdp.dtype)
+        found = occupancy(mdp, policy)
+        totals, sizes = (np.tensordot(x, np.asarray(found, float), 2) for x in (tables, np.abs(tables)))
+        size = sizes[0] + prices @ sizes[1:]
+        gap = abs(_from_start(mdp, priced.values) + prices @ finite - totals[0])
+        doubt = _from_start(mdp, priced.error_bounds) + _ROUNDINGS * unit_roundoff(mdp.dtype) * size
+        multipliers = np.zeros(len(costs))
+        multipliers[binding] = prices
+        spent = np.tensordot(costs, np.asarray(found, float), 2)
+        numbers = (
+            totals[0],
+            spent.reshape(limits.shape),
+            multipliers.reshape(limits.shape),
+            found,
+            gap + doubt,
         )
-    multipliers = np.zeros(len(costs))
-    visits, multipliers[binding] = answer
+        solution = ConstrainedSolution(policy, *(jnp.asarray(x, mdp.dtype) for x in numbers))
+        excess = np.where(totals[1:] > finite + slack * sizes[1:], totals[1:] - finite, 0)
+        return solution, excess, 0.0 if gap <= doubt else gap / max(size, np.finfo(float).tiny)
 
-    # The program says nothing of states that it never visits. The priced model does, and checks the program.
-    priced = solve_paying(mdp, tables[0] - np.tensordot(multipliers, costs, 1))
-    weights = np.where(
-        visits.any(1, keepdims=True), visits, np.arange(mdp.num_actions) == priced.policy[:, None]
+    # HiGHS can drop rare moves and small costs, and often cannot tell its own failure from limits that are out of
+    # reach. Mixing can, so it decides whatever the whole program leaves in doubt.
+    slack = max(1000 * unit_roundoff(mdp.dtype), 1e-8)
+    if small and (answer := solve_whole(mdp, tables, finite)):
+        solution, excess, loss = certify(*answer)
+        if not excess.any() and loss <= slack:
+            return solution
+    margins = np.zeros_like(finite)
+    for _ in range(_ATTEMPTS):
+        if (answer := solve_by_mixing(mdp, tables, finite - margins)) is None:
+            least = [float(f"{-_from_start(mdp, solve_paying(mdp, -cost).values):.6g}") for cost in costs]
+            raise SolveError(
+                f"No policy meets the limits {limits.ravel().tolist()}. Each alone, the costs can fall to {least}."
+            )
+        solution, excess, loss = certify(*answer)
+        if not excess.any() and loss <= _WORST_LOSS:
+            return solution
+        margins += 2 * excess
+    raise SolveError(
+        "No policy could be certified to keep the limits and to be the best that does. Use float64, or forbid the "
+        "actions whose rewards or costs dwarf the others."
     )
-    policy = jnp.asarray(as_floats(weights / weights.sum(1, keepdims=True), "policy"))
-    found = occupancy(mdp, policy)
-    value, spent = (found * mdp.rewards).sum(), (found * costs).sum((1, 2))
-    ceiling = (
-        _from_start(mdp, priced.values) + priced.error_bound + multipliers[binding] @ limits.ravel()[binding]
-    )
-    shaped = (jnp.asarray(x, mdp.dtype).reshape(limits.shape) for x in (spent, multipliers))
-    return ConstrainedSolution(policy, value, next(shaped), next(shaped), found, jnp.abs(ceiling - value))
 
 
-def _from_start(mdp: MDP, values: Array) -> Array:
-    return (mdp.initial * values).sum()
+def _from_start(mdp: MDP, values: Array) -> float:
+    return float(np.asarray(mdp.initial, float) @ np.asarray(values, float))

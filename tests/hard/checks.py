@@ -1,6 +1,7 @@
 """Every function that returns a number, against the exact answer, state by state.
 
 A check raises AssertionError if an answer is wrong, and SolveError if a model that has an answer was refused.
+It returns `SKIPPED` if it does not apply to the model.
 """
 
 import functools
@@ -15,6 +16,7 @@ from tests.hard.exact import Chain, Exact
 
 # Plain iteration errs by a few roundings in each step. An answer may err by this many, and a bound by the second.
 ROUNDINGS, BOUND_ROUNDINGS = 200, 20_000
+SKIPPED = object()
 
 
 class Case:
@@ -89,11 +91,12 @@ def evaluate(case):
 
 
 def soft(case):
-    if case.model.discount < 1:
-        temperature = np.abs(case.model.rewards).mean(1).min() + 0.01
-        values, policy, chain = case.exact.optimum(case.model.policy, temperature)
-        sizes = case.exact.earned(policy, np.abs(case.exact.rewards) + temperature)
-        case.assert_solved(jaxmdp.solve(case.mdp, temperature=temperature), values, chain, sizes)
+    if case.model.discount == 1:
+        return SKIPPED
+    temperature = np.abs(case.model.rewards).mean(1).min() + 0.01
+    values, policy, chain = case.exact.optimum(case.model.policy, temperature)
+    sizes = case.exact.earned(policy, np.abs(case.exact.rewards) + temperature)
+    case.assert_solved(jaxmdp.solve(case.mdp, temperature=temperature), values, chain, sizes)
 
 
 def finite_horizon(case):
@@ -110,7 +113,7 @@ def finite_horizon(case):
 
 def average(case):
     if case.setting.copies > 1 or case.setting.episodic:
-        return
+        return SKIPPED
     # At a discount this near 1, the best policy has the best gain from every state.
     patient = Exact(case.model._replace(discount=1 - np.longdouble(2.0**-45)))
     best = patient.optimum(np.zeros(case.setting.states, int))[1]
@@ -141,7 +144,7 @@ def occupancy(case):
 def stationary(case):
     shares = case.exact.long_run_shares(case.model.policy)
     if case.setting.episodic or len(shares) > 1:
-        return
+        return SKIPPED
     found = case.merged(jaxmdp.stationary_distribution(case.mdp, case.policy))
     # Elimination is right relative to each share. Iteration is certified relative to their sum.
     size = case.setting.states * case.setting.copies
@@ -161,9 +164,10 @@ def variance(case):
     allowed = exact.earned(policy, (exact.table * doubt * (2 * np.abs(surprise) + doubt)).sum(2))
     allowed = squared.solve(allowed) + ROUNDINGS * case.plain_error(squared, own)
     expected = squared.solve(own)
-    if expected.max() < 1e34:
-        found = jaxmdp.return_variance(case.mdp, case.policy)
-        case.assert_close(case.own(found), expected, allowed, "variance")
+    if expected.max() > 1e34:
+        return SKIPPED
+    found = jaxmdp.return_variance(case.mdp, case.policy)
+    case.assert_close(case.own(found), expected, allowed, "variance")
 
 
 @jax.jit
@@ -192,7 +196,7 @@ def derivatives(case):
 
 def constrained(case):
     if case.model.discount == 1 or case.setting.copies > 1:
-        return
+        return SKIPPED
     exact, rng = case.exact, np.random.default_rng(case.seed)
     costs = rng.random(exact.rewards.shape) * 10.0 ** rng.choice([0, 0, 0, -6, 6], exact.rewards.shape)
     costs *= ~case.model.terminal[:, None]
@@ -244,8 +248,8 @@ def run(setting, seeds, names):
             label = f"{setting}, seed {seed} ({case.model.traits}, discount {case.model.discount})"
             for name in names:
                 try:
-                    CHECKS[name](case)
-                    yield name, "right", ""
+                    if CHECKS[name](case) is not SKIPPED:
+                        yield name, "right", ""
                 except (AssertionError, jaxmdp.SolveError) as error:
                     yield (
                         name,

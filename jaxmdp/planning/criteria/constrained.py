@@ -8,6 +8,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxmdp.arrays import unit_roundoff
 from jaxmdp.models.mdp import MDP
@@ -16,6 +17,8 @@ from jaxmdp.planning.solution import Solution, SolveError
 from jaxmdp.planning.solve import solve
 
 _TOLERANCE = 1e-9
+# With rewards larger than this, the rounding of their prices would pass the tolerance.
+_WIDEST_OBJECTIVE = 1e6
 _POLICIES_FOR_A_LIMIT = 500
 
 Answer = tuple[np.ndarray, np.ndarray]
@@ -50,10 +53,10 @@ def solve_by_mixing(mdp: MDP, tables: np.ndarray, limits: np.ndarray) -> Answer 
 
     The best policy at those prices joins the others, until it would add nothing.
     """
-    policies, totals, sizes = [], [], np.zeros(len(tables))
+    policies, totals, sizes = [], [], []
     accuracy = max(16 * unit_roundoff(mdp.dtype), _TOLERANCE)
 
-    def visits_of(policy: Any) -> np.ndarray:
+    def visits_of(policy: Array) -> np.ndarray:
         return np.asarray(occupancy(mdp, policy), float)
 
     def add_best(prices: np.ndarray) -> bool:
@@ -61,10 +64,9 @@ def solve_by_mixing(mdp: MDP, tables: np.ndarray, limits: np.ndarray) -> Answer 
         policies.append(solve_paying(mdp, np.tensordot(prices, tables, 1)).policy)
         terms = tables * visits_of(policies[-1])
         totals.append(terms.sum((1, 2)))
-        np.maximum(sizes, np.abs(terms).sum((1, 2)), out=sizes)
+        sizes.append(np.abs(terms).sum((1, 2)))
         worth = np.array(totals) @ prices
-        doubt = accuracy * np.abs(terms).sum((1, 2)) @ np.abs(prices)
-        gains = worth[-1] > worth[:-1].max(initial=-np.inf) + doubt
+        gains = worth[-1] > worth[:-1].max(initial=-np.inf) + accuracy * sizes[-1] @ np.abs(prices)
         if gains and len(policies) > _POLICIES_FOR_A_LIMIT * len(tables):
             raise SolveError(f"The best mix was not found among {len(policies):,} policies. Use float64.")
         return bool(gains)
@@ -72,17 +74,21 @@ def solve_by_mixing(mdp: MDP, tables: np.ndarray, limits: np.ndarray) -> Answer 
     def best_mix() -> Answer | None:
         return _maximise(np.transpose(totals), limits, np.ones((1, len(totals))), np.ones(1))
 
-    def excess_prices() -> np.ndarray:
-        """The multipliers of the mix that passes the limits least. A last variable buys room under them all."""
-        rows = np.column_stack([*totals, -np.maximum(sizes, np.abs([0, *limits]))])
-        rows[0] = -1.0 * (np.arange(len(totals) + 1) == len(totals))
-        return _required(_maximise(rows, limits, 1 + rows[:1], np.ones(1)))[1]
+    def nearest_mix() -> Answer:
+        """The mix that passes the limits least. A last variable buys room under them all."""
+        costs = np.transpose(totals)[1:]
+        # Room comes in units of what the thriftiest policy spends, which keeps the program well scaled.
+        room = np.maximum(np.abs(costs).min(1), _scales(costs, limits))
+        bought = np.arange(len(totals) + 1) == len(totals)
+        rows = np.vstack([-1.0 * bought, np.column_stack([costs, -room])])
+        return _required(_maximise(rows, limits, 1.0 - bought[None], np.ones(1)))
 
     add_best(np.eye(len(tables))[0])
     while (mix := best_mix()) is None:
-        if not add_best(np.append(0, -excess_prices())):
+        shares, prices = nearest_mix()
+        if not add_best(np.append(0, -prices / max(prices.max(), np.finfo(float).tiny))):
             # Unless the limits are the least that the costs can be, to rounding, they cannot be met.
-            limits = limits + accuracy * sizes[1:]
+            limits = limits + accuracy * (shares[:-1] @ sizes[:-1])[1:]
             mix = best_mix()
             break
     if mix is None:
@@ -90,6 +96,13 @@ def solve_by_mixing(mdp: MDP, tables: np.ndarray, limits: np.ndarray) -> Answer 
     while add_best(np.append(1, -mix[1])):
         mix = _required(best_mix())
     return np.sum([share * visits_of(policy) for share, policy in zip(mix[0], policies) if share], 0), mix[1]
+
+
+def _scales(rows: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    """The size of each limit, or where that is 0, of its row's smallest entry."""
+    sizes = np.abs(rows)
+    smallest = np.where(sizes > 0, sizes, np.inf).min(1, initial=np.inf)
+    return np.where(limits != 0, np.abs(limits), np.where(smallest < np.inf, smallest, 1))
 
 
 def _required(answer: Answer | None) -> Answer:
@@ -102,12 +115,16 @@ def _maximise(rows: np.ndarray, limits: np.ndarray, balance: Any, supply: np.nda
     """The `x >= 0` that maximises `rows[0] @ x`, given `rows[1:] @ x <= limits` and `balance @ x == supply`."""
     from scipy import optimize
 
-    # HiGHS has absolute tolerances, so each row of numbers is brought to size 1.
-    scales = np.abs(rows).max(1)
-    scales[scales == 0] = 1
-    rows = rows / scales[:, None]
+    # HiGHS has absolute tolerances, and drops entries under 1e-9. So each limit is brought to size 1, and then
+    # each variable to the size that the limits leave room for.
+    scales = _scales(rows[1:], limits)
+    costs = rows[1:] / scales[:, None]
+    units = 1 / costs.max(0, initial=1)
+    gains = rows[0] * units
+    scale = max(_scales(gains[None], np.zeros(1))[0], np.abs(gains).max() / _WIDEST_OBJECTIVE)
     options = {"primal_feasibility_tolerance": _TOLERANCE, "dual_feasibility_tolerance": _TOLERANCE}
-    result = optimize.linprog(-rows[0], rows[1:], limits / scales[1:], balance, supply, options=options)
+    program = -gains / scale, costs * units, limits / scales, balance * units[None], supply
+    result = optimize.linprog(*program, options=options)
     if not result.success:
         return None
-    return np.maximum(result.x, 0), np.maximum(-result.ineqlin.marginals, 0) * scales[0] / scales[1:]
+    return np.maximum(result.x, 0) * units, np.maximum(-result.ineqlin.marginals, 0) * scale / scales

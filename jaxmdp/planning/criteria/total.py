@@ -28,6 +28,9 @@ _CEILING_WORK, _CEILING_SWEEPS = 10**9, 20_000
 
 
 class _Total(Criterion):
+    def has_rare_exits(self, mdp: MDP) -> bool:
+        return True
+
     def resolution(self, mdp: MDP) -> float:
         # Only elimination can follow an exit that is rarer than the rounding of a value.
         return super().resolution(mdp) if mdp.num_states <= SOMETIMES_DIRECT else 1 / 16

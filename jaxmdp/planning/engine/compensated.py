@@ -14,6 +14,7 @@ from jaxmdp.models.mdp import MDP
 from jaxmdp.planning.bellman import mask_forbidden
 from jaxmdp.planning.engine.choice import Choice, average
 from jaxmdp.planning.engine.loop import Iterate
+from jaxmdp.planning.linear.direct import ALWAYS_DIRECT
 from jaxmdp.planning.linear.system import System, is_unpinned
 from jaxmdp.planning.solution import Status
 
@@ -30,6 +31,10 @@ class Criterion:
     has_gain = False
     # A step that keeps the policy and leaves this share of the spread is a setback.
     reduction = 1 / 2
+
+    def has_rare_exits(self, mdp: MDP) -> bool:
+        """A discount is an exit, so only a small system, where it costs nothing, needs to allow for rarer ones."""
+        return mdp.num_states <= ALWAYS_DIRECT
 
     def resolution(self, mdp: MDP) -> float:
         """The share of a value below which a difference from it goes unresolved. Two remainders are this large."""
@@ -87,7 +92,7 @@ class Compensated:
         )
 
     def system(self, iterate: Iterate) -> System:
-        return System.of(self.mdp, iterate.policy, False, has_rare_exits=True)
+        return System.of(self.mdp, iterate.policy, False, self.criterion.has_rare_exits(self.mdp))
 
     def after(self, old: Iterate, correction: Array) -> Iterate:
         mdp, noise = self.mdp, _CORRECTION_NOISE * unit_roundoff(self.mdp.dtype) * jnp.abs(correction)

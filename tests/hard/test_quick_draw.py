@@ -1,0 +1,26 @@
+"""A few hard models in a few settings. `make soak` draws thousands, in every setting."""
+
+import pytest
+
+from tests.hard import checks
+from tests.hard.models import Setting
+
+# Compiling is the cost, so each setting takes the checks that its own code can fail.
+DRAWS = [
+    (Setting("sparse", 24, False, False), 25, [name for name in checks.CHECKS if "policy_it" not in name]),
+    (Setting("sparse", 25, False, True), 40, ["solve", "evaluate", "occupancy", "finite_horizon"]),
+    (Setting("dense", 129, True, False), 6, ["solve", "stationary"]),
+    (Setting("ragged", 128, True, True), 6, ["policy_iteration"]),
+    (Setting("shared", 25, False, True), 12, ["solve"]),
+    (Setting("streamed", 25, True, False), 12, ["modified_policy_iteration"]),
+    (Setting("sparse", 25, False, False, copies=121), 4, ["evaluate", "occupancy"]),
+]
+
+
+@pytest.mark.parametrize(("setting", "count", "names"), DRAWS, ids=["-".join(map(str, d[0])) for d in DRAWS])
+def test_hard_models(setting, count, names):
+    results = list(checks.run(setting, range(count), names))
+    assert [details for _, verdict, details in results if verdict == "wrong"] == []
+    # In float32 a gain may hinge on a move too rare to resolve.
+    assert [details for name, verdict, details in results if verdict == "refused" and name != "average"] == []
+    assert sum(verdict == "refused" for _, verdict, _ in results) <= 1
