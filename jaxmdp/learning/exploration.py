@@ -18,11 +18,8 @@ from jaxmdp.models.checks import Fault
 from jaxmdp.models.mdp import MDP
 from jaxmdp.models.policies import as_policy
 from jaxmdp.pytrees import pytree
-from jaxmdp.sampling.draws import uniform
+from jaxmdp.sampling.draws import scramble, uniform
 from jaxmdp.sampling.world import Actor
-
-# Multiplying by 2**32 over the golden ratio spreads any interval of words evenly over all of them.
-_SPREAD = np.uint32(0x9E3779B9)
 
 
 def _draw_in_proportion(weights: Array, draw: Array) -> Array:
@@ -45,7 +42,7 @@ class EpsilonGreedy:
     def mood(self, bits: Array, step: Array, dtype: Any) -> Any:
         epsilon = refuse_derivative(value_at(self.epsilon, step, dtype), "exploration")
         # One float carries both draws: its sign says whether to explore, and its size which action.
-        draw = uniform(bits * _SPREAD, jnp.float32)
+        draw = uniform(scramble(bits), jnp.float32)
         return jnp.where(uniform(bits, dtype) < epsilon, draw - 1, draw), epsilon
 
     def act(self, mood: Any, state: Array, row: Array) -> Array:

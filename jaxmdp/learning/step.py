@@ -7,6 +7,7 @@ from jax import Array
 
 from jaxmdp.arrays import kahan_add, take
 from jaxmdp.learning.exploration import Exploration
+from jaxmdp.learning.rounding import add_unbiased
 from jaxmdp.learning.rules import Rule, Transition
 from jaxmdp.learning.schedules import Schedule, value_at
 from jaxmdp.learning.unroll import unrolled
@@ -99,10 +100,10 @@ class Learner:
         )
         visits = agent.visits.at[place].add(1, mode="promise_in_bounds", wrap_negative_indices=False)
         count = take(visits, place)
-        q = _put(q, place, self.updated(transition, count))
+        q = _put(q, place, self.updated(transition, count, noise.transition))
         average = agent.average
         if average is not None:
-            average = _put(average, place, averaged(take(average, place), take(q, place), count))
+            average = _put(average, place, averaged(take(average, place), take(q, place), count, noise.transition))
 
         episode_steps, restart = agent.episode_steps, ended
         if self.episode_limit is not None:
@@ -118,18 +119,20 @@ class Learner:
         collected = kahan_add(agent.collected, agent.collected_remainder, reward)
         return Agent(q, visits, average, state, action, episode_steps, *collected)
 
-    def updated(self, transition: Transition, count: Array) -> Array:
+    def updated(self, transition: Transition, count: Array, bits: Array) -> Array:
         """The new Q-value on a pair's visit number `count`, from 1."""
         rate = value_at(self.step_size, count - 1, self.discount.dtype)
-        return transition.q_value + rate * (unrolled(self.rule.target)(transition) - transition.q_value)
+        error = unrolled(self.rule.target)(transition) - transition.q_value
+        return add_unbiased(transition.q_value, rate * error, bits)
 
     def acting_row(self, q: Array, state: Array) -> Array:
         row = take(q, state)
         return row if self.rule.num_tables == 1 else (row + take(q, state + len(q) // 2)) * 0.5
 
 
-def averaged(average: Array, value: Array, count: Array) -> Array:
-    return average + (value - average) * ((_AVERAGE_POWER + 1) / (count.astype(value.dtype) + _AVERAGE_POWER))
+def averaged(average: Array, value: Array, count: Array, bits: Array) -> Array:
+    weight = (_AVERAGE_POWER + 1) / (count.astype(value.dtype) + _AVERAGE_POWER)
+    return add_unbiased(average, (value - average) * weight, bits)
 
 
 def _put(table: Array, place: tuple[Array, Array], value: Array) -> Array:

@@ -25,7 +25,7 @@ class SynchronousLearner(Learner):
         q = agent.q
         states, actions = jnp.indices(q.shape, jnp.int32)
         live = (q != -jnp.inf) & ~self.world.is_terminal(states)
-        visits = agent.visits + live
+        visits = agent.visits + live.astype(jnp.int32)
         count = jnp.maximum(visits, 1)
         # Each row's best entry is found once, and stands in for the row.
         best = q.max(1, keepdims=True)
@@ -36,11 +36,11 @@ class SynchronousLearner(Learner):
             discount = jnp.where(self.world.is_terminal(next_state), 0, self.discount)
             row = take(best, next_state)
             sample = Transition(state, action, reward, next_state, discount, old, row, row, action, row)
-            return self.updated(sample, count)
+            return self.updated(sample, count, bits)
 
         bits = threefry(*noise, states * q.shape[1] + actions)[0]
         q = jnp.where(live, update(bits, states, actions, jnp.where(live, q, 0), count), q)
         average = agent.average
         if average is not None:
-            average = jnp.where(live, averaged(average, q, count), average)
+            average = jnp.where(live, averaged(average, q, count, bits), average)
         return agent._replace(q=q, visits=visits, average=average)

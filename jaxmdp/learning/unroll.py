@@ -26,9 +26,10 @@ MAX_ROW = 32
 ARITHMETIC = {
     *("add", "sub", "mul", "div", "rem", "neg", "max", "min", "eq", "ne", "lt", "le", "gt", "ge"),
     *("and", "or", "xor", "not", "shift_left", "shift_right_logical", "shift_right_arithmetic"),
-    *("select_n", "convert_element_type"),
+    *("select_n", "convert_element_type", "stop_gradient"),
 }
-ELEMENTWISE = ARITHMETIC | {
+# `run` drops stop_gradient, which only the kernel can afford: nothing differentiates it.
+ELEMENTWISE = ARITHMETIC - {"stop_gradient"} | {
     "abs",
     "exp",
     "integer_pow",
@@ -188,7 +189,7 @@ def _entries(value: list[Any] | Table, atom: Any) -> list[Any]:
 
 def _apply(equation: Any, operands: list[Any]) -> Any:
     name, params = equation.primitive.name, equation.params
-    if name in _RESHAPES:
+    if name in _RESHAPES or name == "stop_gradient":
         return operands[0]
     if name in _READS or name in _WRITES:
         return _access(equation, operands[0], list(map(_entries, operands[1:], equation.invars[1:])))

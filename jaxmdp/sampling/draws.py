@@ -9,6 +9,8 @@ from jax import Array
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _KEY_PARITY = np.uint32(0x1BD11BDA)
+# 2**32 over the golden ratio.
+_GOLDEN = np.uint32(0x9E3779B9)
 # Compiled, it takes a fifth of the time.
 _key_data = jax.jit(jax.random.key_data)
 
@@ -48,6 +50,11 @@ def threefry(key: tuple[Array, Array], first: Array, second: Array) -> tuple[Arr
 def stream(key_data: Array) -> tuple[Array, Array]:
     """A key of our own, so that no draw repeats one that the user makes by splitting theirs."""
     return threefry((key_data[..., 0], key_data[..., 1]), ~key_data[..., -2], ~key_data[..., -1])
+
+
+def scramble(bits: Array) -> Array:
+    """Spreads any interval of words evenly over all of them, so that one word can serve a second draw."""
+    return bits * _GOLDEN
 
 
 def uniform(bits: Array, dtype: Any) -> Array:
