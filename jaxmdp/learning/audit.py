@@ -59,7 +59,7 @@ def _differences(learner: Learner, found: Agent, expected: Agent) -> Array:
     found, expected = (
         x._replace(collected_remainder=x.collected + x.collected_remainder) for x in (found, expected)
     )
-    return ~jnp.array([True if x is None else _agree(x, y).all() for x, y in zip(found, expected)])
+    return ~jnp.array([x is None or y is None or _agree(x, y).all() for x, y in zip(found, expected)])
 
 
 def _agree(x: Array, y: Array) -> Array:

@@ -12,12 +12,12 @@ from jaxmdp.learning.schedules import Formula, linear_decay, power_decay
 from jaxmdp.models.mdp import MDP
 
 _EPSILON = 0.5
-# Keeps the step size falling at a discount of 1.
+# Where episodes end, they and not the discount may set the horizon. At 1 the step size must still fall.
 _SLOWEST_DECAY = 1e-3
 
 
 def step_size(mdp: MDP) -> Formula:
-    return Formula(linear_decay, jnp.maximum(mdp.complement, _SLOWEST_DECAY))
+    return Formula(linear_decay, jnp.maximum(mdp.complement, _SLOWEST_DECAY * mdp.episodic))
 
 
 def exploration(mdp: MDP, rule: Rule) -> Any:

@@ -5,8 +5,9 @@ Q-values, which is `-inf` where an action is forbidden.
 """
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -16,10 +17,14 @@ from jaxmdp.learning.schedules import as_schedule, value_at
 from jaxmdp.models.categorical import refuse_derivative
 from jaxmdp.models.checks import Fault
 from jaxmdp.models.mdp import MDP
-from jaxmdp.models.policies import as_policy
+from jaxmdp.models.policies import as_policies
 from jaxmdp.pytrees import pytree
 from jaxmdp.sampling.draws import scramble, uniform
+from jaxmdp.sampling.types import Policy
 from jaxmdp.sampling.world import Actor
+
+if TYPE_CHECKING:
+    import optax
 
 
 def _draw_in_proportion(weights: Array, draw: Array) -> Array:
@@ -34,12 +39,12 @@ def _draw_in_proportion(weights: Array, draw: Array) -> Array:
 class EpsilonGreedy:
     epsilon: Any
 
-    def faults(self, first: Array, last: Array, dtype: Any) -> list[Fault]:
-        values = [value_at(self.epsilon, step, dtype) for step in (first, last)]
+    def faults(self, step: Array, dtype: Any) -> list[Fault]:
+        value = value_at(self.epsilon, step, dtype)
         message = "exploration is a chance, from 0 to 1, but it is {0}."
-        return [Fault(~((value >= 0) & (value <= 1)), message, (value,)) for value in values]
+        return [Fault(~((value >= 0) & (value <= 1)), message, (value,))]
 
-    def mood(self, bits: Array, step: Array, dtype: Any) -> Any:
+    def mood(self, bits: Array, step: Array, seed: Array, dtype: Any) -> Any:
         epsilon = refuse_derivative(value_at(self.epsilon, step, dtype), "exploration")
         # One float carries both draws: its sign says whether to explore, and its size which action.
         draw = uniform(scramble(bits), jnp.float32)
@@ -60,12 +65,12 @@ class EpsilonGreedy:
 class Boltzmann:
     temperature: Any
 
-    def faults(self, first: Array, last: Array, dtype: Any) -> list[Fault]:
-        values = [value_at(self.temperature, step, dtype) for step in (first, last)]
+    def faults(self, step: Array, dtype: Any) -> list[Fault]:
+        value = value_at(self.temperature, step, dtype)
         message = "The temperature must be finite and at least 0, but it is {0}."
-        return [Fault(~((value >= 0) & (value < jnp.inf)), message, (value,)) for value in values]
+        return [Fault(~((value >= 0) & (value < jnp.inf)), message, (value,))]
 
-    def mood(self, bits: Array, step: Array, dtype: Any) -> Any:
+    def mood(self, bits: Array, step: Array, seed: Array, dtype: Any) -> Any:
         temperature = refuse_derivative(value_at(self.temperature, step, dtype), "exploration")
         return uniform(bits, dtype), 1 / jnp.maximum(temperature, 1e-30)
 
@@ -82,29 +87,31 @@ class Boltzmann:
 
 @pytree
 class Behaviour:
+    """Where each seed has a policy of its own, a flat axis of seeds leads every field."""
+
     policy: Any
     valid: Any = np.True_
     actor: Actor | None = None
 
-    def faults(self, first: Array, last: Array, dtype: Any) -> list[Fault]:
-        return [Fault(~self.valid, "The behaviour policy is invalid.")]
+    def faults(self, step: Array, dtype: Any) -> list[Fault]:
+        return []
 
-    def mood(self, bits: Array, step: Array, dtype: Any) -> Any:
-        return bits
+    def mood(self, bits: Array, step: Array, seed: Array, dtype: Any) -> Any:
+        return (bits, seed) if self.valid.ndim else (bits,)
 
     def act(self, mood: Any, state: Array, row: Array) -> Array:
         assert self.actor is not None
-        return self.actor.act(mood, state)
+        return self.actor.act(*mood, state)
 
     def probabilities(self, mood: Any, state: Array, row: Array) -> Array:
-        chosen = take(self.policy, state)
+        chosen = take(self.policy, (*mood[1:], state))
         return chosen if chosen.ndim else (jnp.arange(len(row), dtype=jnp.int32) == chosen).astype(row.dtype)
 
 
 Exploration = EpsilonGreedy | Boltzmann | Behaviour
 
 
-def boltzmann(temperature: Any) -> Boltzmann:
+def boltzmann(temperature: "optax.ScalarOrSchedule") -> Boltzmann:
     """Exploration that takes each action with chance `softmax(Q / temperature)`.
 
     The temperature is a number, or a schedule of the step count.
@@ -112,14 +119,20 @@ def boltzmann(temperature: Any) -> Boltzmann:
     return Boltzmann(temperature)
 
 
-def behaviour(policy: Any) -> Behaviour:
-    """Exploration that follows a fixed policy, actions `[S]` or probabilities `[S, A]`, whatever is learnt."""
+def behaviour(policy: Policy) -> Behaviour:
+    """Exploration that follows a fixed policy, whatever is learnt.
+
+    The policy is actions `[S]` or probabilities `[S, A]`, or either for each key, led by the keys' shape.
+    """
     return Behaviour(policy)
 
 
-def as_exploration(exploration: Any, mdp: MDP) -> Exploration:
+def as_exploration(exploration: Any, mdp: MDP, seeds: tuple[int, ...]) -> Exploration:
     if isinstance(exploration, Behaviour):
-        return Behaviour(*as_policy(mdp, exploration.policy))
+        policy, valid, seed_axes, _ = as_policies(mdp, exploration.policy, seeds, staged=False)
+        if seed_axes:
+            policy, valid = lax.collapse(policy, 0, seed_axes), valid.ravel()
+        return Behaviour(policy, valid)
     if isinstance(exploration, Boltzmann):
         return Boltzmann(as_schedule(exploration.temperature, "temperature", mdp.dtype))
     return EpsilonGreedy(as_schedule(exploration, "exploration", mdp.dtype))
@@ -127,6 +140,14 @@ def as_exploration(exploration: Any, mdp: MDP) -> Exploration:
 
 def prepared(exploration: Exploration) -> Exploration:
     """Adds the tables that a fixed policy is drawn from."""
-    if isinstance(exploration, Behaviour):
-        return dataclasses.replace(exploration, actor=Actor.of(exploration.policy))
-    return exploration
+    if not isinstance(exploration, Behaviour):
+        return exploration
+    build = jax.vmap(Actor.of) if exploration.valid.ndim else Actor.of
+    return dataclasses.replace(exploration, actor=build(exploration.policy))
+
+
+def ignores_q_values(exploration: Exploration) -> bool:
+    """Whether the actions are known to be the same whatever is learnt."""
+    if isinstance(exploration, EpsilonGreedy):
+        return isinstance(exploration.epsilon, float) and exploration.epsilon == 1
+    return isinstance(exploration, Behaviour)

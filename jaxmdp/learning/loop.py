@@ -28,6 +28,7 @@ class Run(NamedTuple):
 
     state: LearningState
     records: tuple[Any, Array]  # the user's, and the reward collected
+    seed: Array  # each one's place among the keys, which picks its behaviour policy
 
 
 class Plan(NamedTuple):
@@ -99,32 +100,32 @@ def _advance_block(shared: tuple[Plan, Array, Array], path: str, run: Run) -> Ru
     plan, begin, end = shared
     marks = jnp.asarray(plan.record_steps)
     if not len(marks):
-        return run._replace(state=_walk(plan.learner, run.state, end - begin, path))
+        return run._replace(state=_walk(plan.learner, run.state, run.seed, end - begin, path))
     # A record at step 0 belongs to the first stretch.
     first = jnp.where(begin == 0, 0, (marks <= begin).sum(dtype=jnp.int32))
     last = (marks <= end).sum(dtype=jnp.int32)
 
     def to_next_record(index: Array, carry: tuple[Run, Array]) -> tuple[Run, Array]:
-        (state, records), done = carry
+        (state, records, seed), done = carry
         stop = jnp.where(index < last, take(marks, jnp.minimum(index, len(marks) - 1)), end)
-        state = _walk(plan.learner, state, stop - done, path)
+        state = _walk(plan.learner, state, seed, stop - done, path)
         # The last stretch stops short of a record. What it writes is overwritten when that one is due.
         seen = jax.vmap(plan.observe)(state.agent)
         records = jax.tree.map(lambda curve, x: curve.at[:, index].set(x, mode="drop"), records, seen)
-        return Run(state, records), stop
+        return Run(state, records, seed), stop
 
     return lax.fori_loop(first, last + 1, to_next_record, (run, begin))[0]
 
 
-def _walk(learner: Learner, state: LearningState, count: Array, path: str) -> LearningState:
+def _walk(learner: Learner, state: LearningState, seed: Array, count: Array, path: str) -> LearningState:
     """Takes `count` steps, drawing their noise a chunk at a time."""
     chunk = _CPU_CHUNK if on_cpu() else _KERNEL_CHUNK if path == "kernel" else _GPU_CHUNK
     chunk = max(1, min(chunk, _GPU_NOISE // max(len(state.steps), 1)))
     key = state.key[:, 0], state.key[:, 1]
 
     def take_chunk(index: Array, agents: Agent) -> Agent:
-        steps = state.steps + (index * chunk + jnp.arange(chunk, dtype=jnp.int32))[:, None]
-        noise = jax.vmap(jax.vmap(learner.noise), (None, 0))(key, steps)
+        steps = state.steps[None] + (index * chunk + jnp.arange(chunk, dtype=jnp.int32))[:, None]
+        noise = jax.vmap(jax.vmap(learner.noise), (None, 0, None))(key, steps, seed)
         take_steps = _kernel_steps if path == "kernel" else scan_steps
         return take_steps(learner, agents, noise, jnp.minimum(chunk, count - index * chunk))
 

@@ -10,7 +10,6 @@ from jaxmdp.arrays import is_traced
 from jaxmdp.learning.result import LearningState
 from jaxmdp.learning.step import Learner
 
-PATHS = ("auto", "scan", "kernel")
 # Mosaic GPU needs Hopper or Blackwell.
 _COMPUTE_CAPABILITIES = ("9.", "10.")
 _REMEMBERED_PROGRAMS = 1024
@@ -66,7 +65,7 @@ def program_obstacle(structure: Any, leaves: tuple[jax.ShapeDtypeStruct, ...], d
     return fault
 
 
-def _device_of(x: jax.Array) -> Any:
+def _device_of(x: Any) -> Any:
     """One of this process's devices that holds `x`, or the default device if `x` is traced."""
     if is_traced(x):
         with jax.core.eval_context():

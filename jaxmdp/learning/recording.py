@@ -6,11 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
+from jax.typing import ArrayLike
 
-from jaxmdp.arrays import magnitude
-from jaxmdp.inputs import as_count, as_floats, as_indices
+from jaxmdp.arrays import compiled, magnitude
+from jaxmdp.inputs import as_count, as_floats, as_indices, require_shape
+from jaxmdp.learning.greedy import greedy_policy, may_loop
 from jaxmdp.memory import require_memory
+from jaxmdp.models.graph import can_reach, settle, with_ends
 from jaxmdp.models.mdp import MDP
 from jaxmdp.planning.evaluate import evaluate
 from jaxmdp.planning.solve import solve
@@ -29,22 +32,52 @@ def log_spaced(num_steps: int, count: int = 50) -> np.ndarray:
     return np.unique(steps.round().astype(np.int32))
 
 
-def q_error(mdp: MDP) -> Callable[[Array], Array]:
-    """A `record` function: the largest distance from Q*, over the allowed pairs."""
+def q_error(mdp: MDP) -> Callable[[ArrayLike], Array]:
+    """A `record` function: the largest distance from Q*, over the allowed pairs that an episode can reach."""
     exact = solve(mdp).q_values
-    return lambda q: magnitude(jnp.where(mdp.allowed, as_floats(q, "q_values") - exact, 0))
+    counted = mdp.allowed & _reachable(with_ends(mdp))[:, None]
+    return lambda q: magnitude(jnp.where(counted, _as_q_values(q, mdp), 0) - jnp.where(counted, exact, 0))
 
 
-def policy_loss(mdp: MDP) -> Callable[[Array], Array]:
-    """A `record` function: the most value that the greedy policy loses, in any state."""
-    exact = solve(mdp).values
+def policy_loss(mdp: MDP) -> Callable[[ArrayLike], Array]:
+    """A `record` function: the most value that the greedy policy loses, in any state that an episode can reach.
 
-    def loss(q: Any) -> Array:
-        q = jnp.asarray(q)
-        lost = jnp.maximum(exact - evaluate(mdp, q.argmax(1)).values, 0)
-        return jnp.where(jnp.isnan(q).any(), jnp.nan, magnitude(lost))
+    At a discount of 1 it is infinite if that policy never ends.
+    """
+    best, mdp = solve(mdp), with_ends(mdp)
+    counted, loops = _reachable(mdp), may_loop(mdp)
+
+    def loss(q_values: ArrayLike) -> Array:
+        q = jnp.where(mdp.allowed, _as_q_values(q_values, mdp), -jnp.inf)
+        policy, stuck = _ending_policy(mdp, q, best.policy) if loops else (greedy_policy(q, None), False)
+        lost = jnp.where(stuck, jnp.inf, jnp.maximum(best.values - evaluate(mdp, policy).values, 0))
+        worst = magnitude(jnp.where(counted, lost, 0))
+        # This takes NaN from the Q-values, as one of its own would set off `jax.debug_nans`.
+        return worst + jnp.where(jnp.isnan(q), q, 0).sum()
 
     return loss
+
+
+def _as_q_values(q: ArrayLike, mdp: MDP) -> Array:
+    table = as_floats(q, "q_values")
+    require_shape(table, "q_values", {"[S, A]": mdp.allowed.shape})
+    return table
+
+
+@compiled
+def _reachable(mdp: MDP) -> Array:
+    """The states that some policy may visit from `mdp.initial`."""
+    mdp = lax.stop_gradient(mdp)
+    chain = mdp.follow(mdp.allowed.astype(mdp.dtype))
+    return settle(lambda seen: seen | (chain.spread(seen.astype(mdp.dtype)) > 0), mdp.initial > 0)
+
+
+@compiled
+def _ending_policy(mdp: MDP, q: Array, optimal: Array) -> tuple[Array, Array]:
+    """The greedy policy, and the states from which it never ends. There it acts optimally, to have a value."""
+    policy = greedy_policy(q, mdp)
+    stuck = ~can_reach(mdp, policy, mdp.terminal | (mdp.complement > 0))
+    return jnp.where(stuck, optimal, policy), stuck
 
 
 def record_steps(num_steps: int, recording: bool, record_every: Any, record_at: Any) -> np.ndarray:

@@ -1,12 +1,14 @@
 """What a learner returns, and what it needs to go on."""
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from jax import Array
 
 from jaxmdp.learning.step import Agent
 from jaxmdp.pytrees import pytree, static
+from jaxmdp.sampling.types import Keys
 
 
 class LearningState(NamedTuple):
@@ -20,6 +22,10 @@ class LearningState(NamedTuple):
     agent: Agent
 
 
+# Orbax restores a state without a target as a mapping.
+Seeds: TypeAlias = Keys | LearningState | Mapping[str, object]
+
+
 @pytree
 class Learned:
     """A pytree, led by the shape of the keys. Where a traced run fails, it holds NaN and actions of -1.
@@ -27,12 +33,14 @@ class Learned:
     Attributes:
         q_values: `[S, A]`, `-inf` where the action is forbidden. None from `td_evaluation`.
         values: `[S]`, the best Q-value in each state.
-        policy: The greedy actions `[S]`. None from `td_evaluation`.
+        policy: The greedy actions `[S]`, which at a discount of 1 avoid loops that earn nothing. None
+            from `td_evaluation`.
         visits: The updates of each pair `[S, A]`, or from `td_evaluation` of each state `[S]`.
         total_reward: The undiscounted reward collected since the run began.
         records: What `record` returned, stacked as `[records, ...]`.
         reward_curve: `total_reward` at each record.
-        record_steps: The steps that this call had taken at each record. The same for all keys.
+        record_steps: The steps that this call had taken at each record. The same for all keys. It,
+            `records` and `reward_curve` are None if no record fell due.
         state: Pass it in place of the keys to continue.
         path: "scan" or "kernel": which one ran.
     """

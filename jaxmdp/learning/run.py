@@ -3,24 +3,26 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmdp.arrays import MAX_INT32, is_traced
+from jaxmdp.arrays import is_traced, take
 from jaxmdp.capture import capture
 from jaxmdp.inputs import as_count, as_floats, require_choice, require_shape
 from jaxmdp.learning import defaults
 from jaxmdp.learning.driver import drive
-from jaxmdp.learning.exploration import Boltzmann, as_exploration, prepared
+from jaxmdp.learning.exploration import Behaviour, as_exploration, ignores_q_values, prepared
+from jaxmdp.learning.greedy import greedy_policy, may_loop
 from jaxmdp.learning.loop import Plan, Run, over_seeds, seed_sharding
-from jaxmdp.learning.path import PATHS, choose_path
+from jaxmdp.learning.options import Path, Settings
+from jaxmdp.learning.path import choose_path
 from jaxmdp.learning.recording import record_steps
-from jaxmdp.learning.result import Learned, LearningState
+from jaxmdp.learning.result import Learned, LearningState, Seeds
+from jaxmdp.learning.resuming import as_seeds, changed_options, resume, with_note
 from jaxmdp.learning.rules import Rule
 from jaxmdp.learning.schedules import as_schedule, value_at
 from jaxmdp.learning.step import Agent, Learner
@@ -30,93 +32,82 @@ from jaxmdp.models.checks import Fault, checked
 from jaxmdp.models.graph import with_ends
 from jaxmdp.models.mdp import MDP
 from jaxmdp.planning.solution import SolveError
-from jaxmdp.sampling.draws import as_key_data, stream
+from jaxmdp.sampling.draws import stream
 from jaxmdp.sampling.world import World
 
 
-class Options(NamedTuple):
-    """The keyword arguments of every learner. `q_learning` describes them."""
-
-    step_size: Any = None
-    exploration: Any = None
-    initial_q_values: Any = 0.0
-    episode_limit: Any = None
-    average: bool = False
-    record: Callable[[Array], Any] | None = None
-    record_every: int | None = None
-    record_at: Any = None
-    progress: bool = False
-    path: str = "auto"
-
-    @classmethod
-    def of(cls, given: dict[str, Any], **fixed: Any) -> "Options":
-        """`fixed` holds those that this learner sets itself."""
-        known = [name for name in cls._fields if name not in fixed]
-        for name in given.keys() - known:
-            raise TypeError(f"This learner has no option {name!r}. Its options are {', '.join(known)}.")
-        return cls(**given, **fixed)
-
-
 def run_learner(
-    keys: Any, mdp: MDP, num_steps: int, rule: Rule, options: Options, kind: type[Learner] = Learner
+    keys: Seeds, mdp: MDP, num_steps: int, rule: Rule, settings: Settings, kind: type[Learner] = Learner
 ) -> Learned:
     mdp, num_steps = with_ends(mdp), as_count(num_steps, "num_steps", 0)
-    require_choice(options.path, "path", PATHS)
-    seeds = _as_seeds(keys)
+    require_choice(settings.path, "path", get_args(Path))
+    settings = settings._replace(average=bool(settings.average))
+    seeds = as_seeds(keys)
     key_data = seeds.key if isinstance(seeds, LearningState) else seeds
     sharding = seed_sharding(key_data)
-    learner = _as_learner(mdp, rule, options, kind)
+    learner = _as_learner(mdp, rule, settings, kind, key_data.shape[:-1])
+    # A second table is read at the first one's greedy action.
+    acts_on_q_values = not ignores_q_values(learner.exploration) or rule.num_tables == 2
 
     shape = mdp.allowed.shape[:1] if rule.learns_state_values else mdp.allowed.shape
     table = jax.ShapeDtypeStruct(shape, mdp.dtype)
-    record = None if options.record is None else capture(options.record, "record", table)
-    marks = record_steps(num_steps, record is not None, options.record_every, options.record_at)
-    _require_room(key_data, sharding, table, rule, record, len(marks), options.average)
+    record = None if settings.record is None else capture(settings.record, "record", table)
+    marks = record_steps(num_steps, record is not None, settings.record_every, settings.record_at)
+    _require_room(key_data, sharding, table, rule, record, len(marks), settings.average)
 
     name = "initial_values" if rule.learns_state_values else "initial_q_values"
-    start = as_floats(options.initial_q_values, name)
+    start = as_floats(settings.initial_q_values, name)
     require_shape(start, name, {"[]": (), "[S]" if len(shape) == 1 else "[S, A]": shape})
     (learner, q), valid = _prepare(mdp.names, mdp, learner, start, np.int32(num_steps))
+    if acts_on_q_values:
+        learner, q, seeds = jax.tree.map(_without_derivative, (learner, q, seeds))
     plan = Plan(learner, record, marks)
-    run = _start(plan, q, key_data, bool(options.average), sharding)
-    checks = [valid]
+    run = _start(plan, q, key_data, settings.average, sharding)
+    path, checks = choose_path(settings.path, learner, run.state), [valid]
     if isinstance(seeds, LearningState):
-        state, resumable = _resume(seeds, run.state, q, num_steps)
+        state, resumable = resume(seeds, run.state, learner.exploration, num_steps, settings)
         run, checks = run._replace(state=state), [valid, resumable]
 
-    path = choose_path(options.path, learner, run.state)
-    run = drive(plan, run, num_steps, path=path, sharding=sharding, progress=options.progress)
-    fields, sound = _finish(learner, q, run, checks, sharding)
+    run = drive(plan, run, num_steps, path=path, sharding=sharding, progress=settings.progress)
+    shared = learner, q, mdp if may_loop(mdp) else None, changed_options(settings), checks
+    fields, episode_steps, sound = _finish(shared, run, sharding)
     if not is_traced(sound) and not sound:
         raise SolveError(
             "Learning gave numbers that are not finite. The step size may be too large or the rewards may "
             "overflow; a rule may have used a forbidden action's -inf; or a simulator may have returned NaN "
             "or a next state that is out of range."
         )
-    # With its reward spoilt, a failed run cannot be continued as if it had worked.
-    state = run.state._replace(agent=run.state.agent._replace(collected=fields["total_reward"]))
-    return Learned(**fields, record_steps=marks, state=state, path=path)
+    fields["record_steps"] = marks
+    if not len(marks):
+        # Orbax cannot save an empty array.
+        fields |= dict.fromkeys(["records", "reward_curve", "record_steps"])
+    # A failed run's total reward is NaN, so it cannot be continued as if it had worked.
+    agent = run.state.agent._replace(collected=fields["total_reward"], episode_steps=episode_steps)
+    return Learned(**fields, state=run.state._replace(agent=agent), path=path)
 
 
-def _as_seeds(keys: Any) -> LearningState | Array:
-    # Restored without a target, a saved state comes back as dictionaries.
-    if isinstance(keys, dict) and keys.keys() == set(LearningState._fields):
-        return LearningState(keys["key"], keys["steps"], Agent(**keys["agent"]))
-    if isinstance(keys, Learned):
-        raise ValueError("To continue a run, pass its result's state in place of the keys.")
-    return keys if isinstance(keys, LearningState) else as_key_data(keys, "keys")
+def _without_derivative(x: Any) -> Any:
+    if not isinstance(x, jax.core.Tracer) or not jnp.issubdtype(x.dtype, jnp.floating):
+        return x
+    advice = (
+        "Use finite differences over many seeds, or actions that ignore the Q-values: exploration=1.0, "
+        "behaviour(policy) or synchronous_q_learning, with one table."
+    )
+    return refuse_derivative(x, "anything that moves the Q-values on which a learner acts", advice)
 
 
-def _as_learner(mdp: MDP, rule: Rule, options: Options, kind: type[Learner]) -> Learner:
+def _as_learner(
+    mdp: MDP, rule: Rule, settings: Settings, kind: type[Learner], seeds: tuple[int, ...]
+) -> Learner:
     """Without its world, which takes a compiled call to build."""
-    step_size = None if options.step_size is None else as_schedule(options.step_size, "step_size", mdp.dtype)
-    exploration = options.exploration
+    step_size, exploration, limit = settings.step_size, settings.exploration, settings.episode_limit
+    if step_size is not None:
+        step_size = as_schedule(step_size, "step_size", mdp.dtype)
     if exploration is None:
         exploration = defaults.exploration(mdp, rule)
-    limit = options.episode_limit
     if limit is not None and not is_traced(limit):
         limit = np.int32(as_count(limit, "episode_limit"))
-    parts: Any = None, mdp.discount, rule, step_size, as_exploration(exploration, mdp), limit
+    parts: Any = None, mdp.discount, rule, step_size, as_exploration(exploration, mdp, seeds), limit
     return kind(*parts)
 
 
@@ -144,7 +135,7 @@ def _prepare(mdp: MDP, learner: Learner, start: Array, num_steps: Array) -> tupl
 
     allowed = mdp.allowed
     if learner.rule.learns_state_values:
-        allowed, start = jnp.ones((mdp.num_states, 1), bool), start[..., None]
+        allowed, start = jnp.ones((mdp.num_states, 1), bool), start.reshape(-1, 1)
     q = jnp.where(allowed, jnp.where(mdp.terminal[:, None], 0, start.astype(mdp.dtype)), -jnp.inf)
     first = value_at(step_size, jnp.int32(0), mdp.dtype)
     # A schedule may overshoot: that is one of the ways to study the convergence conditions.
@@ -157,77 +148,58 @@ def _prepare(mdp: MDP, learner: Learner, start: Array, num_steps: Array) -> tupl
             "step_size must be from 0 to 1, and on the first visit, numbered 0, it is {0}.",
             (first,),
         ),
-        *exploration.faults(jnp.int32(0), num_steps, mdp.dtype),
+        *exploration.faults(jnp.int32(0), mdp.dtype),
+        *exploration.faults(num_steps, mdp.dtype),
     ]
     if learner.episode_limit is not None:
         faults.append(Fault(~(learner.episode_limit >= 1), "episode_limit must be at least 1."))
-    if isinstance(exploration, Boltzmann):
-        subject = "anything that moves the probabilities of Boltzmann exploration"
-        learner, q = jax.tree.map(lambda x: refuse_derivative(x, subject), (learner, q))
     return (learner, jnp.tile(q, (learner.rule.num_tables, 1))), faults
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _start(plan: Plan, q: Array, key_data: Array, average: bool, sharding: Any) -> Run:
-    def start(shared: tuple[Plan, Array], key_data: Array) -> Run:
-        plan, q = shared
+    def start(shared: tuple[Plan, Array], own: tuple[Array, Array]) -> Run:
+        (plan, q), (key_data, seed) = shared, own
         key, zero, none = stream(key_data), jnp.zeros((), q.dtype), jnp.int32(0)
         visits = jnp.zeros(q.shape, jnp.int32)
-        agent = Agent(q, visits, q if average else None, *plan.learner.begin(key, q), none, zero, zero)
+        agent = Agent(q, visits, q if average else None, *plan.learner.begin(key, q, seed), none, zero, zero)
         seen = jax.eval_shape(plan.observe, agent)
         records = jax.tree.map(lambda x: jnp.zeros((len(plan.record_steps), *x.shape), x.dtype), seen)
-        return Run(LearningState(jnp.stack(key), none, agent), records)
+        return Run(LearningState(jnp.stack(key), none, agent), records, seed)
 
-    return over_seeds(jax.vmap(start, (None, 0)), (plan, q), key_data, key_data.ndim - 1, sharding)
-
-
-def _resume(
-    saved: LearningState, fresh: LearningState, q: Array, num_steps: int
-) -> tuple[LearningState, Array]:
-    if jax.tree.map(jnp.shape, saved) != jax.tree.map(jnp.shape, fresh):
-        raise ValueError(
-            "This state comes from another kind of run. Continue it with the same learner, the same setting "
-            "of average, and a model of the same size."
-        )
-    state = jax.tree.map(lambda x, like: x.astype(like.dtype), saved, fresh)
-    return state, _check_saved((None, None), state, q, np.int32(num_steps))[1]
+    # Adding to zeros like the keys gives the indices the keys' sharding.
+    zeros = jnp.zeros_like(key_data[..., 0], jnp.int32)
+    seeds = zeros + jnp.arange(zeros.size, dtype=jnp.int32).reshape(zeros.shape)
+    return over_seeds(jax.vmap(start, (None, 0)), (plan, q), (key_data, seeds), zeros.ndim, sharding)
 
 
-@checked
-def _check_saved(state: LearningState, q: Array, num_steps: Array) -> tuple[None, list[Fault]]:
-    other_actions = ((state.agent.q == -jnp.inf) != (q == -jnp.inf)).any()
-    return None, [
-        Fault(other_actions, "This state comes from a model that allows other actions."),
-        Fault((state.steps > MAX_INT32 - num_steps).any(), "A run can take at most 2**31 - 1 steps in all."),
-    ]
+@functools.partial(jax.jit, static_argnums=2)
+def _finish(shared: Any, run: Run, sharding: Any) -> tuple[dict[str, Any], Array, Array]:
+    """The result's fields, `episode_steps` as the state keeps it, and whether every seed is sound."""
 
-
-@functools.partial(jax.jit, static_argnums=4)
-def _finish(
-    learner: Learner, start: Array, run: Run, valid: Any, sharding: Any
-) -> tuple[dict[str, Any], Array]:
-    def finish(shared: tuple[Learner, Array, Array], run: Run) -> tuple[dict[str, Any], Array]:
-        (learner, start, valid), agent = shared, run.state.agent
+    def finish(shared: Any, run: Run) -> tuple[dict[str, Any], Array, Array]:
+        (learner, start, mdp, options, checks), agent = shared, run.state.agent
+        valid = jnp.array(checks).all()
+        if isinstance(learner.exploration, Behaviour):
+            policy_valid = learner.exploration.valid
+            valid &= take(policy_valid, run.seed) if policy_valid.ndim else policy_valid
         sound = valid & jnp.isfinite(agent.collected) & (jnp.isfinite(agent.q) | (start == -jnp.inf)).all()
 
-        def spoil(x: Array, where: Array = sound) -> Array:
-            return (
-                x * jnp.where(where, 1, jnp.nan).astype(x.dtype)
-                if jnp.issubdtype(x.dtype, jnp.floating)
-                else x
-            )
+        def nan_unless(condition: Array, x: Array) -> Array:
+            # A product, unlike `where`, also makes the derivative NaN.
+            inexact = jnp.issubdtype(x.dtype, jnp.floating)
+            return x * jnp.where(condition, 1, jnp.nan).astype(x.dtype) if inexact else x
 
-        estimate = spoil(learner.estimate(agent))
+        estimate = nan_unless(sound, learner.estimate(agent))
         fields: dict[str, Any] = {"q_values": None, "values": estimate, "policy": None}
         if estimate.ndim == 2:
-            policy = jnp.where(sound, jax.lax.argmax(estimate, 1, jnp.int32), -1)
-            fields = {"q_values": estimate, "values": spoil(estimate.max(1)), "policy": policy}
+            policy = jnp.where(sound, greedy_policy(estimate, mdp), -1)
+            fields = {"q_values": estimate, "values": nan_unless(sound, estimate.max(1)), "policy": policy}
         # A run that diverged keeps the records from before it did.
-        fields["records"], fields["reward_curve"] = jax.tree.map(lambda x: spoil(x, valid), run.records)
+        fields["records"], fields["reward_curve"] = jax.tree.map(lambda x: nan_unless(valid, x), run.records)
         fields["visits"] = agent.visits.reshape(-1, *estimate.shape).sum(0, jnp.int32)
-        fields["total_reward"] = spoil(agent.collected)
-        return fields, sound
+        fields["total_reward"] = nan_unless(sound, agent.collected)
+        return fields, with_note(agent.episode_steps, options), sound
 
-    shared = learner, start, jnp.array(valid).all()
-    fields, sound = over_seeds(jax.vmap(finish, (None, 0)), shared, run, run.state.steps.ndim, sharding)
-    return fields, sound.all()
+    *results, sound = over_seeds(jax.vmap(finish, (None, 0)), shared, run, run.state.steps.ndim, sharding)
+    return *results, sound.all()

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxmdp.capture import Captured, capture, scalar
 from jaxmdp.inputs import as_number
@@ -33,7 +34,7 @@ def linear_decay(rate: Any, count: Any) -> Array:
     return 1 / (1 + rate * count)
 
 
-def polynomial(power: Any) -> Callable[[Array], Array]:
+def polynomial(power: ArrayLike) -> Callable[[ArrayLike], Array]:
     """The step size `(1 + n)**-power` after n earlier visits. It converges for 0.5 < power <= 1.
 
     Examples:
@@ -44,7 +45,7 @@ def polynomial(power: Any) -> Callable[[Array], Array]:
     return Formula(power_decay, power)
 
 
-def rescaled_linear(discount: Any) -> Callable[[Array], Array]:
+def rescaled_linear(discount: ArrayLike) -> Callable[[ArrayLike], Array]:
     """The step size `1 / (1 + (1 - discount) n)` after n earlier visits.
 
     Examples:
@@ -63,15 +64,20 @@ def as_schedule(value: Any, name: str, dtype: Any) -> Schedule:
         return as_number(value, name, lambda _: True, "a number")
 
     def of_count(count: Array) -> Array:
-        result = jnp.asarray(value(count), dtype)
+        # A float keeps `n**2` from overflowing. A function that indexes a table needs the integer.
+        try:
+            result = jnp.asarray(value(count.astype(dtype)), dtype)
+        except (TypeError, IndexError, ValueError):
+            result = jnp.asarray(value(count), dtype)
         if result.shape != ():
             raise ValueError(
                 f"{name} must return one number, not shape {result.shape}. To sweep it, use jax.vmap."
             )
         return result
 
-    return capture(of_count, name, scalar(dtype))
+    return capture(of_count, name, scalar(jnp.int32))
 
 
 def value_at(schedule: Schedule, count: Array, dtype: Any) -> Array:
-    return jnp.asarray(schedule(count.astype(dtype)) if callable(schedule) else schedule, dtype)
+    count = count.astype(dtype if isinstance(schedule, Formula) else jnp.int32)
+    return jnp.asarray(schedule(count) if callable(schedule) else schedule, dtype)

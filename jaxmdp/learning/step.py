@@ -50,16 +50,16 @@ class Learner:
     exploration: Exploration
     episode_limit: Array | None
 
-    def noise(self, key: tuple[Array, Array], step: Array) -> Noise:
-        """Step number `step` ends by choosing the action of the step after it."""
+    def noise(self, key: tuple[Array, Array], step: Array, seed: Any = 0) -> Noise:
+        """Step number `step` ends by choosing the action of the step after it. `seed` is the key's index."""
         transition, action = threefry(key, step, jnp.int32(0))
         restart, coin = threefry(key, step, jnp.int32(1))
-        mood = self.exploration.mood(action, step + 1, self.discount.dtype)
+        mood = self.exploration.mood(action, step + 1, seed, self.discount.dtype)
         return Noise(transition, mood, self.world.start(restart), (coin >> 31).astype(jnp.int32))
 
-    def begin(self, key: tuple[Array, Array], q: Array) -> tuple[Array, Array]:
+    def begin(self, key: tuple[Array, Array], q: Array, seed: Array) -> tuple[Array, Array]:
         """The first state and action."""
-        noise = self.noise(key, jnp.int32(-1))
+        noise = self.noise(key, jnp.int32(-1), seed)
         state = noise.restart
         return state, self.exploration.act(noise.mood, state, self.acting_row(q, state))
 
@@ -103,7 +103,9 @@ class Learner:
         q = _put(q, place, self.updated(transition, count, noise.transition))
         average = agent.average
         if average is not None:
-            average = _put(average, place, averaged(take(average, place), take(q, place), count, noise.transition))
+            average = _put(
+                average, place, averaged(take(average, place), take(q, place), count, noise.transition)
+            )
 
         episode_steps, restart = agent.episode_steps, ended
         if self.episode_limit is not None:

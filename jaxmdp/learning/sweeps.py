@@ -1,19 +1,24 @@
 """A grid of settings in one compiled call."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 
 from jaxmdp.capture import Captured, capture
 from jaxmdp.inputs import as_array
+from jaxmdp.sampling.draws import is_typed_key
+from jaxmdp.sampling.types import Numbers
+
+T = TypeVar("T")
 
 
-def sweep(function: Callable[..., Any], /, **axes: Any) -> Any:
+def sweep(function: Callable[..., T], /, **axes: Numbers) -> T:
     """Calls `function` with every combination of the keyword arguments' values, in one compiled call.
 
     Every array in the result is led by one axis for each keyword, in the order given. The values are traced,
-    so a bad one gives NaN in its own results.
+    so a bad one gives NaN in its own results. They may be numbers, arrays or random keys.
 
     Examples:
         >>> keys = jax.random.split(jax.random.key(0), 8)
@@ -22,14 +27,19 @@ def sweep(function: Callable[..., Any], /, **axes: Any) -> Any:
         >>> jaxmdp.sweep(study, price=[1.0, 1.5, 2.0], epsilon=[0.1, 0.5]).q_values.shape
         (3, 2, 8, 16, 16)
     """
-    values = [as_array(axis, name) for name, axis in axes.items()]
-    for name, axis in zip(axes, values):
-        if axis.ndim == 0 or len(axis) == 0:
-            raise ValueError(f"{name} must list the values to sweep, not {axis}.")
-    examples = [jax.ShapeDtypeStruct(x.shape[1:], jax.dtypes.canonicalize_dtype(x.dtype)) for x in values]
+    values = [_as_axis(axis, name) for name, axis in axes.items()]
+    examples = [jax.ShapeDtypeStruct(x.shape[1:], jax.typeof(x).dtype) for x in values]
     return _sweep(
         capture(lambda *xs: function(**dict(zip(axes, xs))), "The swept function", *examples), values
     )
+
+
+def _as_axis(given: Any, name: str) -> Any:
+    listed = given if isinstance(given, list | tuple) else [given]
+    axis = jnp.asarray(given) if any(map(is_typed_key, listed)) else as_array(given, name)
+    if axis.ndim == 0 or len(axis) == 0:
+        raise ValueError(f"{name} must list the values to sweep, not {axis}.")
+    return axis
 
 
 @jax.jit

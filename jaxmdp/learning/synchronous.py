@@ -14,11 +14,11 @@ from jaxmdp.sampling.draws import threefry
 
 @pytree
 class SynchronousLearner(Learner):
-    def noise(self, key: tuple[Array, Array], step: Array) -> Any:
+    def noise(self, key: tuple[Array, Array], step: Array, seed: Any = 0) -> Any:
         # A round has enough work of its own to draw its words itself.
         return key, step
 
-    def begin(self, key: tuple[Array, Array], q: Array) -> tuple[Array, Array]:
+    def begin(self, key: tuple[Array, Array], q: Array, seed: Array) -> tuple[Array, Array]:
         return jnp.int32(0), jnp.int32(0)
 
     def step(self, agent: Agent, noise: Any) -> Agent:

@@ -17,18 +17,25 @@ _MAX_ALIAS_WIDTH = 256
 _MAX_SCANNED_WIDTH = 64
 
 
+def refuse_derivative(
+    x: Array, subject: str, advice: str = "Differentiate jaxmdp.evaluate, which is exact."
+) -> Array:
+    """Marks numbers that decide what is drawn, an effect that JAX's derivative would miss."""
+    return _refusing(
+        x,
+        f"Sampled results cannot be differentiated with respect to {subject}: the answer would miss the "
+        f"change in what is drawn. {advice} To hold a number fixed, use jax.lax.stop_gradient.",
+    )
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def refuse_derivative(x: Array, subject: str) -> Array:
-    """Marks numbers that only decide what is drawn, whose derivative JAX would give as 0."""
+def _refusing(x: Array, message: str) -> Array:
     return x
 
 
-@refuse_derivative.defjvp
-def _(subject: str, primals: Any, tangents: Any) -> Any:
-    raise TypeError(
-        f"Sampled results cannot be differentiated with respect to {subject}: the answer would be 0, "
-        "whatever the truth. Differentiate jaxmdp.evaluate, which is exact, or use jax.lax.stop_gradient."
-    )
+@_refusing.defjvp
+def _(message: str, primals: Any, tangents: Any) -> Any:
+    raise TypeError(message)
 
 
 @pytree
@@ -112,7 +119,9 @@ def _alias_table(probabilities: Array) -> AliasTable:
 
     # The likeliest outcome absorbs the rounding, which brings the sum to 2**32 - 1.
     likeliest = weights.argmax(-1, keepdims=True).astype(jnp.uint32)
-    weights += jnp.where(columns == likeliest, ~weights.sum(-1, jnp.uint32, keepdims=True), 0)
+    weights += jnp.where(
+        jnp.broadcast_to(columns, weights.shape) == likeliest, ~weights.sum(-1, jnp.uint32, keepdims=True), 0
+    )
 
     heavy = weights > capacity
     deficit = jnp.where(heavy, 0, capacity - weights)
@@ -124,4 +133,5 @@ def _alias_table(probabilities: Array) -> AliasTable:
     alias = jnp.where(alias < num_outcomes, alias, likeliest)
     covering = jnp.where(borrowed[..., None, :] >= lent[..., None], borrowed[..., None, :], ~jnp.uint32(0))
     share = jnp.where(heavy, capacity - (covering.min(-1) - lent), weights)
-    return AliasTable(jnp.where(share >= capacity, columns << shift, (alias << shift) | share))
+    own = jnp.broadcast_to(columns << shift, share.shape)
+    return AliasTable(jnp.where(share >= capacity, own, (alias << shift) | share))

@@ -1,9 +1,11 @@
 """Checking a policy against a model."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxmdp.arrays import is_traced, pick
@@ -24,28 +26,78 @@ def as_policy(mdp: MDP, policy: Any, argument: str = "policy") -> tuple[Array, A
     return _check_probabilities(mdp.names, as_floats(policy, argument), mdp.allowed, mdp.terminal)
 
 
-def as_stage_policy(mdp: MDP, policy: Any) -> tuple[Array, Array, int | None]:
-    """Like `as_policy`, but it also takes one policy for each stage, and then says how many there are."""
+class Policies(NamedTuple):
+    """Checked policies. The seeds' axes lead `table` and `valid`, if each seed has its own. Stages come next."""
+
+    table: Array
+    valid: Array
+    seed_axes: int
+    num_stages: int | None
+
+
+def as_policies(
+    mdp: MDP, policy: Any, seeds: tuple[int, ...] = (), num_steps: int | None = None, *, staged: bool = True
+) -> Policies:
+    """Like `as_policy`, with leading axes for the keys, of shape `seeds`, and then for the stages.
+
+    Of the two, one may have length 1, and is then shared. That settles which is meant when there are as many
+    stages as keys, and enough of them for `num_steps`.
+    """
     policy = as_array(resolve_names(policy, mdp.action_names, "policy"), "policy")
-    lists_actions = policy.ndim == 2 and policy.shape[1] == mdp.num_states and policy.dtype.kind in "iu"
-    ambiguous: Any = False
-    if lists_actions and policy.shape == mdp.allowed.shape:
-        ambiguous = ((policy == 0) | (policy == 1)).all() & (policy.sum(1) == 1).all()
-        if not is_traced(ambiguous) and ambiguous:
+
+    def fits(axes: tuple[int, ...]) -> bool:
+        return axes in ((), seeds) or (staged and axes[:-1] in ((), seeds, (1,) * len(seeds)))
+
+    shape, integral = policy.shape, policy.dtype.kind in "iu" or policy.ndim == 1
+    lists_actions = integral and shape[-1:] == (mdp.num_states,) and fits(shape[:-1])
+    lists_chances = shape[-2:] == mdp.allowed.shape and fits(shape[:-2])
+    if not (lists_actions or lists_chances):
+        raise ValueError(
+            f"policy must have shape [S] = ({mdp.num_states},) for actions, which are integers, or [S, A] = "
+            f"{mdp.allowed.shape} for probabilities, not {shape}. It may be led by the keys' shape, {seeds}"
+            + (", and by an axis of stages." if staged else ".")
+        )
+    either: Any = np.False_
+    if lists_actions and lists_chances:
+        either = ((policy == 0) | (policy == 1)).all() & (policy.sum(-1) == 1).all()
+        if not is_traced(either) and either:
             raise ValueError(
-                "This policy could be probabilities [S, A] or actions [H, S]. Pass probabilities as floats: "
-                "[S, A], or [H, S, A] for one policy at each stage."
+                "This policy could be probabilities [S, A], or actions for each stage or key. Pass "
+                "probabilities as floats, and such actions as probabilities too, with jax.nn.one_hot."
             )
-    if not (lists_actions or policy.ndim == 3):
-        return *as_policy(mdp, policy), None
-    checked_policy, valid = jax.vmap(lambda stage: as_policy(mdp, stage))(policy)
+
+    axes = shape[: -1 if lists_actions else -2]
+    if staged and axes == seeds and len(axes) == 1 and num_steps is not None and axes[0] >= max(num_steps, 2):
+        raise ValueError(
+            f"These {axes[0]:,} policies could be one for each key, or one for each stage. Pass "
+            "policy[:, None] for the first, or policy[None] for the second."
+        )
+    names: tuple[str, ...] = ("key",) * len(axes)
+    if axes not in ((), seeds):
+        if axes[:-1] != seeds:
+            policy, names = policy.reshape(shape[len(axes) - 1 :]), ("stage",)
+        elif seeds and axes[-1] == 1:
+            policy, names = policy.squeeze(len(seeds)), names[:-1]
+        else:
+            names = (*names[:-1], "stage")
+    table, valid = check_each(lambda one: as_policy(mdp, one), policy, names)
+    num_stages = axes[-1] if "stage" in names else None
+    valid = valid if num_stages is None else valid.all(-1)
+    return Policies(table, valid & ~either if is_traced(either) else valid, names.count("key"), num_stages)
+
+
+def check_each(check: Callable[[Any], tuple[Any, Array]], policies: Any, axes: tuple[str, ...]) -> Any:
+    """Maps a check over leading axes with these names. An error says which policy is at fault."""
+    if not axes:
+        return check(policies)
+    result, valid = jax.vmap(lambda part: check_each(check, part, axes[1:]))(policies)
     if not is_traced(valid) and not valid.all():
-        stage = int(valid.argmin())
+        first = int(np.argwhere(~np.asarray(valid))[0, 0])
         try:
-            as_policy(mdp, policy[stage])
+            check_each(check, policies[first], axes[1:])
         except ValueError as error:
-            raise ValueError(f"At stage {stage}: {error}") from None
-    return checked_policy, valid.all() & jnp.logical_not(ambiguous), len(policy)
+            raise ValueError(f"At {axes[0]} {first}: {error}") from None
+    return result, valid
 
 
 @checked
@@ -54,7 +106,7 @@ def _check_actions(given: Array, allowed: Array, terminal: Array) -> tuple[Array
     actions = safe_indices(given, num_actions)
     exists = is_index(given, num_actions)
     usable = exists & pick(allowed, actions)
-    chosen = actions[:, None] == jnp.arange(num_actions)
+    chosen = actions[:, None] == jnp.arange(num_actions, dtype=jnp.int32)[None]
     out_of_range = f"The policy takes action {{0}} in {{state}}, but the actions are 0 to {num_actions - 1}."
     faults = [
         Fault(~terminal & ~exists, out_of_range, (given,)),
@@ -74,5 +126,5 @@ def _check_probabilities(given: Array, allowed: Array, terminal: Array) -> tuple
         Fault(~terminal[:, None] & ~allowed & (given != 0), forbidden, (given,)),
         *mass.faults(~terminal, "The policy's probabilities in {state}"),
     ]
-    uniform = allowed / allowed.sum(1, keepdims=True).astype(policy.dtype)
+    uniform = allowed.astype(policy.dtype) / allowed.sum(1, keepdims=True).astype(policy.dtype)
     return jnp.where((terminal & ~mass.proper)[:, None], uniform, policy), faults

@@ -15,12 +15,16 @@ _GOLDEN = np.uint32(0x9E3779B9)
 _key_data = jax.jit(jax.random.key_data)
 
 
+def is_typed_key(x: Any) -> bool:
+    return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
 def as_key_data(keys: Any, argument: str) -> Array:
     """The words `uint32[..., n]` of typed or legacy keys."""
     if isinstance(keys, list | tuple) and keys and isinstance(keys[0], jax.Array):
         keys = jnp.stack(keys)
     dtype = getattr(keys, "dtype", None)
-    if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key):
+    if is_typed_key(keys):
         return _key_data(keys)
     if dtype == np.uint32 and keys.shape[-1:] == (2,):
         return keys

@@ -1,6 +1,7 @@
 """A policy's value, estimated from sampled episodes."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -12,9 +13,17 @@ from jaxmdp.inputs import as_count
 from jaxmdp.models.checks import Fault, checked
 from jaxmdp.models.graph import can_reach, undiscounted
 from jaxmdp.models.mdp import MDP, require_model
-from jaxmdp.models.policies import as_stage_policy
+from jaxmdp.models.policies import as_policies, check_each
 from jaxmdp.sampling.draws import as_key_data, stream, threefry
-from jaxmdp.sampling.world import Actor, World, require_sound_simulator, require_stages, starting_at
+from jaxmdp.sampling.types import Keys, Policy, Start
+from jaxmdp.sampling.world import (
+    Actor,
+    World,
+    require_sound_simulator,
+    require_stages,
+    starting_at,
+    with_own_policy,
+)
 
 # Episodes that run side by side: a CPU wants them in its cache, and a GPU wants to be full.
 _CPU_BATCH, _GPU_BATCH = 2**13, 2**20
@@ -41,13 +50,15 @@ class Estimate(NamedTuple):
 
 
 def monte_carlo(
-    key: Any, mdp: MDP, policy: Any, num_episodes: int, *, start: Any = None, horizon: int | None = None
+    key: Keys, mdp: MDP, policy: Policy, num_episodes: int, *, start: Start = None, horizon: int | None = None
 ) -> Estimate:
     """Estimates a policy's value at the start. Memory does not grow with the episodes or the horizon.
 
     Args:
         key: One random key, or an array of them for independent estimates.
-        policy: Actions `[S]` or probabilities `[S, A]`, or either for each stage, as `[H, ...]`.
+        policy: Actions `[S]` or probabilities `[S, A]`. In front it may have the keys' shape, for a policy for
+            each key, and then an axis `[H]`, for a policy for each stage. Where one axis could be either,
+            `policy[:, None]` says keys and `policy[None]` says stages. Without a horizon, it means keys.
         start: A state or a distribution. By default `mdp.initial`.
         horizon: By default long enough that `discount**horizon` is under 1e-4, and under
             `0.01 / sqrt(num_episodes)`, which keeps the truncation well below the sampling error. At a
@@ -62,12 +73,15 @@ def monte_carlo(
     require_model(mdp)
     key_data, num_episodes = as_key_data(key, "key"), as_count(num_episodes, "num_episodes")
     mdp = starting_at(mdp, start)
-    policy, valid, num_stages = as_stage_policy(mdp, policy)
-    if horizon is not None or num_stages is not None:
-        horizon = as_count(num_stages if horizon is None else horizon, "horizon")
-        require_stages(num_stages, horizon)
+    horizon = None if horizon is None else as_count(horizon, "horizon")
+    policies = as_policies(mdp, policy, key_data.shape[:-1], horizon)
+    if horizon is not None or policies.num_stages is not None:
+        horizon = horizon or as_count(policies.num_stages, "horizon")
+        require_stages(policies.num_stages, horizon)
     elif undiscounted(mdp) is not False:
-        valid = valid & _check_ending(mdp.names, mdp, policy)[1]
+        check = functools.partial(_check_ending, mdp.names, mdp)
+        ends = check_each(check, policies.table, ("key",) * policies.seed_axes)[1]
+        policies = policies._replace(valid=policies.valid & ends)
     elif not is_traced(mdp.discount):
         if mdp.exact_discount > 1 - 1e-7:
             raise ValueError("The discount is too near 1 to choose a horizon from. Pass horizon.")
@@ -75,7 +89,8 @@ def monte_carlo(
             # Reverse mode needs a loop of known length.
             with jax.core.eval_context():
                 horizon = int(_needed_steps(mdp, num_episodes))
-    estimate = _estimate(key_data, mdp, policy, valid, num_episodes, horizon, num_stages)
+    sample = functools.partial(_estimate, mdp, num_episodes, horizon, policies.num_stages)
+    estimate = with_own_policy(sample, key_data, policies)
     require_sound_simulator(mdp, estimate.mean)
     return estimate
 
@@ -100,15 +115,15 @@ def _needed_steps(mdp: MDP, num_episodes: int) -> Array:
     return jnp.ceil(jnp.log(min(1e-4, 0.01 / num_episodes**0.5)) / lax.stop_gradient(_log_discount(mdp)))
 
 
-@functools.partial(compiled, static_argnums=(4, 5, 6))
+@functools.partial(compiled, static_argnums=(1, 2, 3))
 def _estimate(
-    key_data: Array,
     mdp: MDP,
-    policy: Array,
-    valid: Array,
     num_episodes: int,
     given: int | None,
     num_stages: int | None,
+    key_data: Array,
+    policy: Array,
+    valid: Array,
 ) -> Estimate:
     world, actor = World.of(mdp), Actor.of(policy, num_stages)
     valid &= mdp.valid
@@ -135,11 +150,22 @@ def _estimate(
 
         start = _Moments(*jnp.zeros(4, mdp.dtype)), jnp.bool_(True)
         total, ended = lax.fori_loop(0, num_batches, add_batch, start)
-        variance = total.squares / (num_episodes - 1) if num_episodes > 1 else jnp.inf
-        return total.mean + total.mean_remainder, jnp.sqrt(lax.stop_gradient(variance) / num_episodes), ended
+        # The root has no derivative at 0, and its NaN would reach the mean's.
+        equal = total.squares == 0
+        spread = jnp.where(equal, 0, jnp.sqrt(jnp.where(equal, 1, total.squares)))
+        error = (
+            spread / math.sqrt(num_episodes * (num_episodes - 1)) if num_episodes > 1 else spread + jnp.inf
+        )
+        return total.mean + total.mean_remainder, error, ended
 
     mean, standard_error, ended = moments(key_data)
-    tail = _tail(mdp, policy, horizon * log_discount, ended, num_stages == given if num_stages else None)
+    tail = _tail(
+        mdp,
+        policy,
+        jnp.asarray(horizon, mdp.dtype) * log_discount,
+        ended,
+        num_stages == given if num_stages else None,
+    )
     spoil = jnp.where(valid, jnp.ones_like(mean), jnp.nan)
     return Estimate(
         mean * spoil, standard_error * spoil, tail * spoil, jnp.full(mean.shape, horizon, jnp.int32)
@@ -190,7 +216,7 @@ def _returns(
 
     def advance(carry: tuple[Array, Array], inputs: tuple[Array, ...]) -> tuple[Any, None]:
         (states, earned), (step, weight, transition_bits, action_bits) = carry, inputs
-        actions = jax.vmap(actor.act, (0, 0, None))(action_bits, states, step)
+        actions = jax.vmap(actor.act_at, (0, None, 0))(action_bits, step, states)
         moved, rewards = jax.vmap(world.step)(transition_bits, states, actions)
         return (
             moved if world.terminal is None else jnp.where(step < horizon, moved, states),
@@ -200,8 +226,8 @@ def _returns(
     def run_block(block: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         states, total, remainder = carry
         steps = block * _BLOCK + jnp.arange(_BLOCK, dtype=jnp.int32)
-        weights = jnp.where(steps < horizon, jnp.exp(steps * log_discount), 0)
-        words = threefry(key, (steps[::2] if deterministic else steps)[:, None], episodes)
+        weights = jnp.where(steps < horizon, jnp.exp(steps.astype(zeros.dtype) * log_discount), 0)
+        words = threefry(key, (steps[::2] if deterministic else steps)[:, None], episodes[None])
         if deterministic:
             words = (jnp.concatenate(words),) * 2
         (states, earned), _ = lax.scan(

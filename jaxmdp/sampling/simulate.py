@@ -12,9 +12,17 @@ from jaxmdp.arrays import compiled
 from jaxmdp.inputs import as_count
 from jaxmdp.memory import require_memory
 from jaxmdp.models.mdp import MDP, require_model
-from jaxmdp.models.policies import as_stage_policy
+from jaxmdp.models.policies import as_policies
 from jaxmdp.sampling.draws import as_key_data, stream, threefry
-from jaxmdp.sampling.world import Actor, World, require_sound_simulator, require_stages, starting_at
+from jaxmdp.sampling.types import Keys, Policy, Start
+from jaxmdp.sampling.world import (
+    Actor,
+    World,
+    require_sound_simulator,
+    require_stages,
+    starting_at,
+    with_own_policy,
+)
 
 
 class Trajectory(NamedTuple):
@@ -32,12 +40,14 @@ class Trajectory(NamedTuple):
     next_states: Array
 
 
-def simulate(keys: Any, mdp: MDP, policy: Any, num_steps: int, *, start: Any = None) -> Trajectory:
+def simulate(keys: Keys, mdp: MDP, policy: Policy, num_steps: int, *, start: Start = None) -> Trajectory:
     """One trajectory for each key. A longer one from the same key begins with the shorter.
 
     Args:
         keys: One random key, or an array of them.
-        policy: Actions `[S]` or probabilities `[S, A]`, or either for each stage, as `[H, ...]`.
+        policy: Actions `[S]` or probabilities `[S, A]`. In front it may have the keys' shape, for a policy for
+            each key, and then an axis `[H]`, for a policy for each stage. Where one axis could be either,
+            `policy[:, None]` says keys and `policy[None]` says stages.
         start: A state or a distribution. By default `mdp.initial`.
 
     Examples:
@@ -54,22 +64,23 @@ def simulate(keys: Any, mdp: MDP, policy: Any, num_steps: int, *, start: Any = N
         "jaxmdp.monte_carlo averages returns without keeping them.",
     )
     mdp = starting_at(mdp, start)
-    policy, valid, num_stages = as_stage_policy(mdp, policy)
-    require_stages(num_stages, num_steps)
-    trajectory = _simulate(key_data, mdp, policy, valid, num_steps, num_stages)
+    policies = as_policies(mdp, policy, key_data.shape[:-1], num_steps)
+    require_stages(policies.num_stages, num_steps)
+    sample = functools.partial(_simulate, mdp, num_steps, policies.num_stages)
+    trajectory = with_own_policy(sample, key_data, policies)
     require_sound_simulator(mdp, trajectory.rewards)
     return trajectory
 
 
-@functools.partial(compiled, static_argnums=(4, 5))
+@functools.partial(compiled, static_argnums=(1, 2))
 def _simulate(
-    key_data: Array, mdp: MDP, policy: Array, valid: Array, num_steps: int, num_stages: int | None
+    mdp: MDP, num_steps: int, num_stages: int | None, key_data: Array, policy: Array, valid: Array
 ) -> Trajectory:
     world, actor = World.of(mdp), Actor.of(policy, num_stages)
     valid &= mdp.valid
 
     def step(state: Array, bits: Any) -> tuple[Array, Any]:
-        action = actor.act(bits[1], state, bits[2])
+        action = actor.act_at(bits[1], bits[2], state)
         next_state, reward = world.step(bits[0], state, action)
         return next_state, (action, reward, next_state)
 

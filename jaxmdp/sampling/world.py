@@ -1,8 +1,10 @@
 """A model and a policy, prepared for drawing from."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -11,8 +13,11 @@ from jaxmdp.models.categorical import Categorical, categorical
 from jaxmdp.models.graph import with_ends
 from jaxmdp.models.mdp import MDP
 from jaxmdp.models.options import as_start
+from jaxmdp.models.policies import Policies
 from jaxmdp.models.storage import Sampler
 from jaxmdp.pytrees import pytree, static
+
+T = TypeVar("T")
 
 
 @pytree
@@ -51,13 +56,24 @@ class Actor:
     def of(cls, policy: Array, num_stages: int | None = None) -> "Actor":
         return cls(categorical(policy) if jnp.issubdtype(policy.dtype, jnp.floating) else policy, num_stages)
 
-    def act(self, bits: Array, state: Array, step: Any = 0) -> Array:
-        place = (state,) if self.num_stages is None else (jnp.minimum(step, self.num_stages - 1), state)
+    def act(self, bits: Array, *place: Array) -> Array:
+        """`place` is the state, after the stage or the seed if the policy has such an axis."""
         return (
             self.policy.draw(bits, *place)
             if isinstance(self.policy, Categorical)
             else lookup(self.policy, *place)
         )
+
+    def act_at(self, bits: Array, step: Array, state: Array) -> Array:
+        stage = () if self.num_stages is None else (jnp.minimum(step, self.num_stages - 1),)
+        return self.act(bits, *stage, state)
+
+
+def with_own_policy(sample: Callable[[Array, Array, Array], T], key_data: Array, policies: Policies) -> T:
+    """`sample(key_data, policy, valid)`, where each key may have a policy of its own."""
+    for _ in range(policies.seed_axes):
+        sample = jax.vmap(sample)
+    return sample(key_data, policies.table, policies.valid)
 
 
 def require_stages(num_stages: int | None, num_steps: int) -> None:

@@ -1,5 +1,6 @@
 """A run depends on its key alone, however it is batched, recorded, stopped or placed."""
 
+import inspect
 import signal
 import subprocess
 import sys
@@ -14,9 +15,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxmdp
 from jaxmdp.learning import loop
-from tests.support import KEY, element, keys
-
-STORE = jaxmdp.problems.retail_store(discount=0.95)
+from tests.learning.runs import EPISODIC, PROBLEM, RUNS, STORE
+from tests.support import KEY, element, keys, random_policy
 
 
 def assert_same(first, second):
@@ -151,21 +151,9 @@ def test_a_run_that_is_saved_interrupted_and_resumed(tmp_path):
             assert_same(jaxmdp.q_learning(saved, STORE, 5000 - 1234), unbroken)
 
 
-def test_a_state_saved_by_the_first_release_continues():
-    agent = {"q": np.float32([[3]]), "visits": np.int32([[4]]), "average": None, "collected": np.float32(8)}
-    agent |= dict.fromkeys(["state", "action", "episode_steps"], np.int32(0)) | {
-        "collected_remainder": np.float32(0)
-    }
-    saved = {"key": np.uint32([1, 2]), "steps": np.int32(4), "agent": agent}
-    learned = jaxmdp.q_learning(
-        saved, jaxmdp.dense([[[1]]], [[2]], 0.5), 1, step_size=lambda n: 1 / n.clip(1)
-    )
-    assert (learned.values[0], learned.visits[0, 0], learned.total_reward, learned.state.steps) == (
-        3.125,
-        5,
-        10,
-        5,
-    )
+def test_a_state_of_numpy_arrays_continues():
+    state = jaxmdp.q_learning(keys(3), STORE, 10).state
+    assert_same(jaxmdp.q_learning(jax.device_get(state), STORE, 10), jaxmdp.q_learning(keys(3), STORE, 20))
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
@@ -229,3 +217,33 @@ def test_a_large_failed_run_is_nan_in_every_result():
     learned = jax.jit(lambda rate: jaxmdp.q_learning(KEY, mdp, 10, step_size=rate))(2.0)
     assert np.isnan(learned.values).all()
     assert np.isnan([jaxmdp.q_error(mdp)(learned.q_values), jaxmdp.policy_loss(mdp)(learned.q_values)]).all()
+
+
+def test_keys_can_be_swept():
+    def draw(key):
+        return jaxmdp.simulate(key, STORE, [5] * 16, 5).states
+
+    for given in (keys(3), list(keys(3))):
+        assert_array_equal(jaxmdp.sweep(draw, key=given), draw(keys(3)))
+
+
+def test_a_schedule_can_index_a_table_and_its_last_entry_holds():
+    table = jnp.array([1, 0.5, 0.25])
+    learned = jaxmdp.q_learning(KEY, jaxmdp.dense([[[1]]], [[1]], 0.5), 4, step_size=lambda n: table[n])
+    assert learned.values[0] == 2 - 2 * 0.5 * 0.75 * 0.875**2
+
+
+def test_help_lists_a_learners_own_options():
+    assert "exploration" in inspect.signature(jaxmdp.sarsa).parameters
+    assert "exploration" not in inspect.signature(jaxmdp.td_evaluation).parameters
+    with pytest.raises(TypeError, match=r"sarsa has no option 'epsilon'\. Its options are step_size, explor"):
+        jaxmdp.sarsa(KEY, STORE, 10, epsilon=0.1)
+
+
+def test_jaxs_strict_settings():
+    mdp, policy = EPISODIC, random_policy(PROBLEM, stochastic=True)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"), jax.debug_nans():
+        learned = RUNS["double"](keys(2), 5, exploration=jaxmdp.boltzmann(1), record=jnp.max, record_at=[2])
+        jaxmdp.synchronous_q_learning(learned.state.key, mdp, 5, average=True)
+        jaxmdp.simulate(keys(2), mdp, learned.policy, 5)
+        assert np.isfinite(jaxmdp.monte_carlo(keys(2), mdp, policy, 5).mean).all()

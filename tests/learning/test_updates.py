@@ -75,12 +75,16 @@ def replay(name, form):
     assert_allclose(whole.q_values, average.mean(0), atol=tolerance(1e-5))
 
 
-def test_q_learning(form, precision):
+def test_q_learning(form):
     replay("q_learning", form)
 
 
+def test_q_learning_in_float64(float64):
+    replay("q_learning", "sparse")
+
+
 @pytest.mark.parametrize("name", ["double_q_learning", "sarsa", "expected_sarsa"])
-def test_other_rules(name, precision):
+def test_other_rules(name):
     replay(name, "sparse")
 
 

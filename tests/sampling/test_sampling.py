@@ -49,8 +49,9 @@ def test_a_trajectory_depends_on_its_key_alone():
     jax.tree.map(assert_array_equal, element(together, np.s_[1, 2, :9]), alone)
 
 
-@pytest.mark.parametrize("stochastic", [False, True])
-def test_monte_carlo_agrees_with_the_exact_value(form, precision, stochastic):
+def test_monte_carlo_agrees_with_the_exact_value(form, precision):
+    # Each form and each float type meets both kinds of policy.
+    stochastic = (precision == "float32") == (form in ("dense", "events"))
     mdp, policy = PROBLEM.build(form), random_policy(PROBLEM, stochastic=stochastic)
     estimate = jaxmdp.monte_carlo(KEY, mdp, policy, 20_001)
     exact = np.asarray(mdp.initial) @ reference.evaluate(PROBLEM.table, policy)
@@ -85,7 +86,8 @@ def test_a_derivative_in_a_probability_is_refused():
 def test_a_derivative_in_a_reward_is_exact():
     def estimate(scale):
         mdp = PROBLEM._replace(rewards=scale * PROBLEM.rewards).build("sparse")
-        return jaxmdp.monte_carlo(KEY, mdp, POLICY, 100).mean
+        found = jaxmdp.monte_carlo(KEY, mdp, POLICY, 100)
+        return found.mean + found.standard_error
 
     assert_allclose(*jax.value_and_grad(estimate)(1.0), rtol=1e-5)
 
@@ -119,3 +121,33 @@ def test_a_simulator():
     for sample in (jaxmdp.monte_carlo, jaxmdp.simulate):
         with pytest.raises(ValueError, match="out of range"):
             sample(KEY, build(2), [0, 0], 100)
+
+
+# It pays the action that is taken.
+BANDIT = jaxmdp.dense(np.ones((1, 3, 1)), [[0, 1, 2]], 0.5)
+THREE = np.arange(3)[:, None]
+
+
+@pytest.mark.parametrize("policies", [THREE, np.eye(3)[THREE]])
+def test_a_policy_for_each_key_or_for_each_stage(policies):
+    def rewards(policy, steps):
+        return jaxmdp.simulate(keys(3), BANDIT, policy, steps).rewards
+
+    assert_array_equal(rewards(policies, 4), THREE.repeat(4, 1))
+    with pytest.raises(ValueError, match=r"policy\[:, None\] for the first, or policy\[None\]"):
+        rewards(policies, 3)
+    assert_array_equal(rewards(policies[:, None], 3), THREE.repeat(3, 1))
+    assert_array_equal(rewards(policies[None], 3), THREE.T.repeat(3, 0))
+    both = np.array([[0, 1], [2, 2], [1, 0]])
+    assert_array_equal(rewards(policies[both], 2), both)
+
+
+def test_monte_carlo_with_a_policy_for_each_key():
+    assert_allclose(jaxmdp.monte_carlo(keys(3), BANDIT, THREE, 2).mean, [0, 2, 4], rtol=1e-3)
+    assert_allclose(jaxmdp.monte_carlo(keys(3), BANDIT, THREE[None], 2).mean, 1, rtol=1e-6)
+    with pytest.raises(ValueError, match="At key 2: The policy takes action 3"):
+        jaxmdp.monte_carlo(keys(3), BANDIT, THREE + 1, 2)
+    traced = jax.jit(lambda policies: jaxmdp.monte_carlo(keys(3), BANDIT, policies, 2).mean)
+    assert_allclose(traced(THREE + 1), [2, 4, np.nan], rtol=1e-3)
+    with pytest.raises(ValueError, match=r"led by the keys' shape, \(3,\)"):
+        jaxmdp.monte_carlo(keys(3), BANDIT, np.zeros((2, 2, 1), int), 2)

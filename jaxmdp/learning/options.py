@@ -1,0 +1,79 @@
+"""The learners' keyword arguments, as types for the caller and as one record for the run."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, TypeVar, get_args
+
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxmdp.learning.exploration import Behaviour, Boltzmann
+from jaxmdp.sampling.types import Numbers
+
+if TYPE_CHECKING:
+    import optax
+
+F = TypeVar("F", bound=Callable[..., Any])
+Path = Literal["auto", "scan", "kernel"]
+
+
+class _CommonOptions(TypedDict, total=False):
+    step_size: "optax.ScalarOrSchedule | None"
+    average: bool
+    record: Callable[[Array], object] | None
+    record_every: int | None
+    record_at: Sequence[int] | ArrayLike | None
+    progress: bool
+    path: Path
+
+
+class TDOptions(_CommonOptions, total=False):
+    episode_limit: ArrayLike | None
+
+
+class SynchronousOptions(_CommonOptions, total=False):
+    initial_q_values: Numbers
+
+
+class Options(TDOptions, SynchronousOptions, total=False):
+    exploration: "optax.ScalarOrSchedule | Boltzmann | Behaviour | None"
+
+
+class Settings(NamedTuple):
+    """Every option, with its default. `q_learning` describes them."""
+
+    passed: frozenset[str]
+    step_size: Any = None
+    exploration: Any = None
+    initial_q_values: Any = 0.0
+    episode_limit: Any = None
+    average: bool = False
+    record: Callable[[Array], object] | None = None
+    record_every: int | None = None
+    record_at: Any = None
+    progress: bool = False
+    path: Path = "auto"
+
+    @classmethod
+    def of(cls, learner: Callable[..., object], options: Mapping[str, Any], **fixed: Any) -> "Settings":
+        """`fixed` holds the options that this learner sets itself."""
+        for name in options.keys() - (set(cls._field_defaults) - fixed.keys()):
+            known = [
+                p.name for p in inspect.signature(learner).parameters.values() if p.kind == p.KEYWORD_ONLY
+            ]
+            raise TypeError(f"{learner.__name__} has no option {name!r}. Its options are {', '.join(known)}.")
+        return cls(frozenset([*options, *fixed]), **options, **fixed)
+
+
+def lists_options(learner: F) -> F:
+    """Spells out `**options: Unpack[...]` in the signature that `help` shows."""
+    signature = inspect.signature(learner)
+    *named, options = signature.parameters.values()
+    types = get_args(options.annotation)[0].__annotations__
+    named += [
+        inspect.Parameter(name, options.KEYWORD_ONLY, default=default, annotation=types[name])
+        for name, default in Settings._field_defaults.items()
+        if name in types
+    ]
+    vars(learner)["__signature__"] = signature.replace(parameters=named)
+    return learner

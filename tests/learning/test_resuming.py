@@ -1,0 +1,87 @@
+"""Saved states: those of the first release, and the options that a continued run must be given again."""
+
+from pathlib import Path
+
+import jax
+import numpy as np
+import orbax.checkpoint as orbax
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxmdp
+from tests.support import keys
+
+ROBOT = jaxmdp.problems.transport_robot()
+OPTIONS = {"step_size": 0.1, "episode_limit": 7, "average": True}
+
+
+def run(seeds, steps, **options):
+    return jaxmdp.q_learning(seeds, ROBOT, steps, **options)
+
+
+@pytest.fixture(scope="module")
+def checkpointer():
+    with orbax.StandardCheckpointer() as opened:
+        yield opened
+
+
+@pytest.mark.filterwarnings("ignore:Sharding info not provided")
+@pytest.mark.parametrize(
+    ("name", "options", "rewards"), [("defaults", {}, [1590, 1800]), ("options", OPTIONS, [1780, 1790])]
+)
+def test_a_checkpoint_of_the_first_release_continues(name, options, rewards, checkpointer):
+    """Version 0.1.0 saved each after 1,000 steps, and had collected these rewards after 1,000 more."""
+    unbroken = run(keys(2), 2000, **options)
+    for target in (run(keys(2), 0, **options).state, None):
+        saved = checkpointer.restore(Path(__file__).parent / "checkpoints" / name, target)
+        learned = run(saved, 1000, **options)
+        assert_array_equal(learned.total_reward, rewards)
+        assert_array_equal(learned.visits, unbroken.visits)
+        assert_allclose(learned.q_values, unbroken.q_values, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", [*OPTIONS, "exploration"])
+def test_a_forgotten_option_is_refused_and_a_changed_one_is_not(name):
+    options = OPTIONS | {"exploration": 0.1}
+    state = run(keys(2), 1000, **options).state
+    jax.tree.map(assert_array_equal, run(state, 1000, **options).state, run(keys(2), 2000, **options).state)
+    del options[name]
+    with pytest.raises(ValueError, match=name):
+        run(state, 1000, **options)
+    if name != "average":
+        assert (run(state, 5, **options, **{name: 1}).state.steps == 1005).all()
+
+
+def test_an_option_can_go_back_to_its_default():
+    state = run(run(keys(2), 10, exploration=0.1).state, 10, exploration=None).state
+    assert (run(state, 10).state.steps == 30).all()
+
+
+@pytest.mark.parametrize("options", [{"step_size": 0.1}, {"average": True}])
+def test_a_checkpoint_remembers_that_options_were_set(options, checkpointer, tmp_path):
+    checkpointer.save(tmp_path / "run", run(keys(2), 10, **options).state)
+    checkpointer.wait_until_finished()
+    saved = checkpointer.restore(tmp_path / "run", run(keys(2), 0).state)
+    with pytest.raises(ValueError, match=f"was given {next(iter(options))}"):
+        run(saved, 10)
+
+
+def test_a_schedule_is_checked_at_the_steps_that_a_continued_run_reaches():
+    def falling(step):
+        return 1 - step / 15
+
+    with pytest.raises(ValueError, match="exploration is a chance"):
+        run(run(keys(2), 10, exploration=falling).state, 10, exploration=falling)
+
+
+def test_orbax_saves_whole_results(checkpointer, tmp_path):
+    policy = [2, 0, 0, 1, 1, 3]
+    results = [
+        run(keys(2), 5),
+        jaxmdp.simulate(keys(2), ROBOT, policy, 5),
+        jaxmdp.monte_carlo(keys(2), ROBOT, policy, 5),
+    ]
+    checkpointer.save(tmp_path / "all", results)
+    checkpointer.wait_until_finished()
+    restored = checkpointer.restore(tmp_path / "all", jax.tree.map(np.zeros_like, results))
+    jax.tree.map(assert_array_equal, restored, results)
