@@ -24,6 +24,7 @@ def exploration(mdp: MDP, rule: Rule) -> Any:
     """An on-policy rule learns the value of its own exploration, so that must fade for it to reach Q*."""
     if not rule.is_on_policy:
         return _EPSILON
+    # Epsilon stays high for the first 100 visits or so to each pair.
     return Formula(_fading, 1 / (100.0 * mdp.allowed.size))
 
 

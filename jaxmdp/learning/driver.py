@@ -1,4 +1,4 @@
-"""Running the loop from a plain call: in short stretches, so that it can report progress and be interrupted."""
+"""Running the loop from a plain call: in short segments, so that it can report progress and be interrupted."""
 
 import functools
 import math
@@ -16,14 +16,15 @@ from jaxmdp.arrays import in_float64, is_traced, on_cpu
 from jaxmdp.learning.loop import Plan, Run, advance, pad_seeds
 from jaxmdp.progress import progress_bar
 
-_STRETCH_SECONDS = 0.25
-# The first stretch is this many updates, or reads this many table entries, whichever is less.
+_SEGMENT_SECONDS = 0.25
+# The first segment is this many updates, or reads this many table entries, whichever is less.
 _FIRST_UPDATES, _FIRST_ENTRIES = 2**20, 2**28
+# With fewer seeds than this, a thread costs more than it saves.
 _SEEDS_FOR_A_THREAD = 32
 
 
 def drive(plan: Plan, run: Run, num_steps: int, *, path: str, sharding: Any, progress: bool) -> Run:
-    stretch = functools.partial(advance, plan, path=path, sharding=sharding)
+    segment = functools.partial(advance, plan, path=path, sharding=sharding)
     shape = run.state.steps.shape
     num_seeds, entries = max(math.prod(shape), 1), max(run.state.agent.q.size, 1)
     length = max(1, min(_FIRST_UPDATES // num_seeds, _FIRST_ENTRIES // entries))
@@ -31,29 +32,30 @@ def drive(plan: Plan, run: Run, num_steps: int, *, path: str, sharding: Any, pro
     shares = num_seeds // _SEEDS_FOR_A_THREAD if on_cpu() and sharding is None else 1
     num_parts = min(psutil.cpu_count() or 1, shares) if shares > 1 else 1
     if (num_parts == 1 and num_steps <= length and not progress) or is_traced((plan, run)):
-        return stretch(run, np.int32(0), np.int32(num_steps))
+        return segment(run, np.int32(0), np.int32(num_steps))
 
     parts = _split(run, num_parts) if num_parts > 1 else [run]
     if num_parts > 1 or not num_steps:
         # This compiles once for all threads, and makes any record of step 0.
-        parts = [stretch(part, np.int32(0), np.int32(0)) for part in parts]
+        parts = [segment(part, np.int32(0), np.int32(0)) for part in parts]
 
     done = 0
     with ThreadPoolExecutor(len(parts)) as pool, progress_bar(progress, "steps", num_steps) as show:
         while done < num_steps:
             end, started = min(done + length, num_steps), time.perf_counter()
-            work = functools.partial(_wait_for, stretch, in_float64(), done, end)
+            work = functools.partial(_wait_for, segment, in_float64(), done, end)
             parts = list(pool.map(work, parts) if len(parts) > 1 else map(work, parts))
             show(end)
-            length = max(1, int((end - done) * min(16, _STRETCH_SECONDS / (time.perf_counter() - started))))
+            # One short timing is unreliable, so a segment grows at most 16-fold.
+            length = max(1, int((end - done) * min(16, _SEGMENT_SECONDS / (time.perf_counter() - started))))
             done = end
     return _join(parts, shape) if num_parts > 1 else parts[0]
 
 
-def _wait_for(stretch: Callable[..., Run], x64: bool, begin: int, end: int, run: Run) -> Run:
+def _wait_for(segment: Callable[..., Run], x64: bool, begin: int, end: int, run: Run) -> Run:
     # A thread does not inherit its caller's setting.
     with jax.enable_x64(x64):
-        return jax.block_until_ready(stretch(run, np.int32(begin), np.int32(end)))
+        return jax.block_until_ready(segment(run, np.int32(begin), np.int32(end)))
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -1,7 +1,7 @@
 """How a learner chooses its actions.
 
-Each kind first turns a step's random word into a `mood`, outside the sequential loop, and then acts on a row of
-Q-values, which is `-inf` where an action is forbidden.
+Each kind has three methods. `draw` turns a step's random word into all that needs no Q-values, outside the
+sequential loop. `act` and `probabilities` then read a row of Q-values, which is `-inf` where forbidden.
 """
 
 import dataclasses
@@ -20,8 +20,8 @@ from jaxmdp.models.mdp import MDP
 from jaxmdp.models.policies import as_policies
 from jaxmdp.pytrees import pytree
 from jaxmdp.sampling.draws import scramble, uniform
+from jaxmdp.sampling.environment import PolicySampler
 from jaxmdp.sampling.types import Policy
-from jaxmdp.sampling.world import Actor
 
 if TYPE_CHECKING:
     import optax
@@ -44,19 +44,19 @@ class EpsilonGreedy:
         message = "exploration is a chance, from 0 to 1, but it is {0}."
         return [Fault(~((value >= 0) & (value <= 1)), message, (value,))]
 
-    def mood(self, bits: Array, step: Array, seed: Array, dtype: Any) -> Any:
+    def draw(self, bits: Array, step: Array, seed: Array, dtype: Any) -> Any:
         epsilon = refuse_derivative(value_at(self.epsilon, step, dtype), "exploration")
-        # One float carries both draws: its sign says whether to explore, and its size which action.
-        draw = uniform(scramble(bits), jnp.float32)
-        return jnp.where(uniform(bits, dtype) < epsilon, draw - 1, draw), epsilon
+        # One float saves memory traffic: it picks the action, and is lowered by 1 if the step explores.
+        choice = uniform(scramble(bits), jnp.float32)
+        return jnp.where(uniform(bits, dtype) < epsilon, choice - 1, choice), epsilon
 
-    def act(self, mood: Any, state: Array, row: Array) -> Array:
-        explore = mood[0] < 0
-        bar = jnp.where(explore, jnp.finfo(row.dtype).min, row.max())
-        return _draw_in_proportion((row >= bar).astype(jnp.int32), jnp.where(explore, mood[0] + 1, mood[0]))
+    def act(self, drawn: Any, state: Array, row: Array) -> Array:
+        explore = drawn[0] < 0
+        candidates = row >= jnp.where(explore, jnp.finfo(row.dtype).min, row.max())
+        return _draw_in_proportion(candidates.astype(jnp.int32), jnp.where(explore, drawn[0] + 1, drawn[0]))
 
-    def probabilities(self, mood: Any, state: Array, row: Array) -> Array:
-        epsilon = mood[1]
+    def probabilities(self, drawn: Any, state: Array, row: Array) -> Array:
+        epsilon = drawn[1]
         allowed, best = (row > -jnp.inf).astype(row.dtype), (row == row.max()).astype(row.dtype)
         return allowed * (epsilon / allowed.sum()) + best * ((1 - epsilon) / best.sum())
 
@@ -70,19 +70,20 @@ class Boltzmann:
         message = "The temperature must be finite and at least 0, but it is {0}."
         return [Fault(~((value >= 0) & (value < jnp.inf)), message, (value,))]
 
-    def mood(self, bits: Array, step: Array, seed: Array, dtype: Any) -> Any:
+    def draw(self, bits: Array, step: Array, seed: Array, dtype: Any) -> Any:
         temperature = refuse_derivative(value_at(self.temperature, step, dtype), "exploration")
+        # The floor makes a temperature of 0 greedy, where an infinite factor would give NaN.
         return uniform(bits, dtype), 1 / jnp.maximum(temperature, 1e-30)
 
-    def act(self, mood: Any, state: Array, row: Array) -> Array:
-        return _draw_in_proportion(self._weights(mood, row), mood[0])
+    def act(self, drawn: Any, state: Array, row: Array) -> Array:
+        return _draw_in_proportion(self._weights(drawn, row), drawn[0])
 
-    def probabilities(self, mood: Any, state: Array, row: Array) -> Array:
-        weights = self._weights(mood, row)
+    def probabilities(self, drawn: Any, state: Array, row: Array) -> Array:
+        weights = self._weights(drawn, row)
         return weights / weights.sum()
 
-    def _weights(self, mood: Any, row: Array) -> Array:
-        return jnp.exp((row - row.max()) * mood[1])
+    def _weights(self, drawn: Any, row: Array) -> Array:
+        return jnp.exp((row - row.max()) * drawn[1])
 
 
 @pytree
@@ -91,20 +92,20 @@ class Behaviour:
 
     policy: Any
     valid: Any = np.True_
-    actor: Actor | None = None
+    sampler: PolicySampler | None = None
 
     def faults(self, step: Array, dtype: Any) -> list[Fault]:
         return []
 
-    def mood(self, bits: Array, step: Array, seed: Array, dtype: Any) -> Any:
+    def draw(self, bits: Array, step: Array, seed: Array, dtype: Any) -> Any:
         return (bits, seed) if self.valid.ndim else (bits,)
 
-    def act(self, mood: Any, state: Array, row: Array) -> Array:
-        assert self.actor is not None
-        return self.actor.act(*mood, state)
+    def act(self, drawn: Any, state: Array, row: Array) -> Array:
+        assert self.sampler is not None
+        return self.sampler.act(*drawn, state)
 
-    def probabilities(self, mood: Any, state: Array, row: Array) -> Array:
-        chosen = take(self.policy, (*mood[1:], state))
+    def probabilities(self, drawn: Any, state: Array, row: Array) -> Array:
+        chosen = take(self.policy, (*drawn[1:], state))
         return chosen if chosen.ndim else (jnp.arange(len(row), dtype=jnp.int32) == chosen).astype(row.dtype)
 
 
@@ -138,12 +139,12 @@ def as_exploration(exploration: Any, mdp: MDP, seeds: tuple[int, ...]) -> Explor
     return EpsilonGreedy(as_schedule(exploration, "exploration", mdp.dtype))
 
 
-def prepared(exploration: Exploration) -> Exploration:
+def with_sampler(exploration: Exploration) -> Exploration:
     """Adds the tables that a fixed policy is drawn from."""
     if not isinstance(exploration, Behaviour):
         return exploration
-    build = jax.vmap(Actor.of) if exploration.valid.ndim else Actor.of
-    return dataclasses.replace(exploration, actor=build(exploration.policy))
+    build = jax.vmap(PolicySampler.of) if exploration.valid.ndim else PolicySampler.of
+    return dataclasses.replace(exploration, sampler=build(exploration.policy))
 
 
 def ignores_q_values(exploration: Exploration) -> bool:

@@ -18,13 +18,13 @@ from jaxmdp.learning.step import Agent, Learner
 
 T = TypeVar("T")
 
-# A CPU wants a block of seeds, with its tables and its noise, in the cache.
+# A CPU runs a block of seeds for a chunk of steps at a time, so that their tables and noise stay in its cache.
 _CPU_BLOCK, _CPU_CHUNK = 128, 32
 _GPU_CHUNK, _KERNEL_CHUNK, _GPU_NOISE = 256, 4096, 2**25
 
 
 class Run(NamedTuple):
-    """All that belongs to the seeds. Every leaf is led by their shape."""
+    """What differs between seeds. Every leaf starts with the keys' axes."""
 
     state: LearningState
     records: tuple[Any, Array]  # the user's, and the reward collected
@@ -32,7 +32,7 @@ class Run(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """All that the seeds share."""
+    """What the seeds share."""
 
     learner: Learner
     record: Captured | None
@@ -98,18 +98,18 @@ def pad_seeds(x: Array, multiple: int) -> Array:
 
 def _advance_block(shared: tuple[Plan, Array, Array], path: str, run: Run) -> Run:
     plan, begin, end = shared
-    marks = jnp.asarray(plan.record_steps)
-    if not len(marks):
-        return run._replace(state=_walk(plan.learner, run.state, run.seed, end - begin, path))
-    # A record at step 0 belongs to the first stretch.
-    first = jnp.where(begin == 0, 0, (marks <= begin).sum(dtype=jnp.int32))
-    last = (marks <= end).sum(dtype=jnp.int32)
+    due = jnp.asarray(plan.record_steps)
+    if not len(due):
+        return run._replace(state=_take_steps(plan.learner, run.state, run.seed, end - begin, path))
+    # A record at step 0 belongs to the first segment.
+    first = jnp.where(begin == 0, 0, (due <= begin).sum(dtype=jnp.int32))
+    last = (due <= end).sum(dtype=jnp.int32)
 
     def to_next_record(index: Array, carry: tuple[Run, Array]) -> tuple[Run, Array]:
         (state, records, seed), done = carry
-        stop = jnp.where(index < last, take(marks, jnp.minimum(index, len(marks) - 1)), end)
-        state = _walk(plan.learner, state, seed, stop - done, path)
-        # The last stretch stops short of a record. What it writes is overwritten when that one is due.
+        stop = jnp.where(index < last, take(due, jnp.minimum(index, len(due) - 1)), end)
+        state = _take_steps(plan.learner, state, seed, stop - done, path)
+        # The last turn may stop before its record is due. The next segment overwrites what it writes.
         seen = jax.vmap(plan.observe)(state.agent)
         records = jax.tree.map(lambda curve, x: curve.at[:, index].set(x, mode="drop"), records, seen)
         return Run(state, records, seed), stop
@@ -117,7 +117,9 @@ def _advance_block(shared: tuple[Plan, Array, Array], path: str, run: Run) -> Ru
     return lax.fori_loop(first, last + 1, to_next_record, (run, begin))[0]
 
 
-def _walk(learner: Learner, state: LearningState, seed: Array, count: Array, path: str) -> LearningState:
+def _take_steps(
+    learner: Learner, state: LearningState, seed: Array, count: Array, path: str
+) -> LearningState:
     """Takes `count` steps, drawing their noise a chunk at a time."""
     chunk = _CPU_CHUNK if on_cpu() else _KERNEL_CHUNK if path == "kernel" else _GPU_CHUNK
     chunk = max(1, min(chunk, _GPU_NOISE // max(len(state.steps), 1)))
@@ -135,7 +137,7 @@ def _walk(learner: Learner, state: LearningState, seed: Array, count: Array, pat
 
 
 def scan_steps(learner: Learner, agents: Agent, noise: Any, count: Array) -> Agent:
-    """The definition: the first `count` steps of `noise`, which is `[chunk, seeds]`, for all seeds at once."""
+    """Takes the first `count` steps of `noise`, which is `[chunk, seeds]`. The kernel must match this."""
     step = jax.vmap(learner.step)
 
     @jax.named_scope("jaxmdp.last_steps")
@@ -148,7 +150,7 @@ def scan_steps(learner: Learner, agents: Agent, noise: Any, count: Array) -> Age
     def all_steps(agents: Agent) -> Agent:
         return lax.scan(lambda a, x: (step(a, x), None), agents, noise)[0]
 
-    # A GPU waits for the host at each turn of a loop of unknown length, so full chunks get one of their own.
+    # A GPU waits for the host at each turn of a loop of unknown length, so full chunks get a fixed length.
     if on_cpu():
         return some_steps(agents)
     return lax.cond(count == len(jax.tree.leaves(noise)[0]), all_steps, some_steps, agents)

@@ -95,5 +95,6 @@ def record_steps(num_steps: int, recording: bool, record_every: Any, record_at: 
         count = min(num_steps, _DEFAULT_RECORDS) if recording else 0
         return (np.arange(1, count + 1) * num_steps // max(count, 1)).astype(np.int32)
     every = as_count(record_every, "record_every")
+    # Listing the steps takes up to four int32 arrays.
     require_memory(16 * (num_steps // every), f"Keeping {num_steps // every:,} records", "Record less often.")
     return np.arange(1, num_steps // every + 1, dtype=np.int32) * every

@@ -15,6 +15,7 @@ class LearningState(NamedTuple):
     """A run, ready to continue: a pytree of plain arrays, each led by the shape of the keys.
 
     Users save it, so the names and the meaning of its fields, and of `Agent`'s, must not change.
+    Nor may it gain an array: a checkpoint is restored into the state of a fresh run.
     """
 
     key: Array

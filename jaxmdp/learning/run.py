@@ -15,7 +15,7 @@ from jaxmdp.capture import capture
 from jaxmdp.inputs import as_count, as_floats, require_choice, require_shape
 from jaxmdp.learning import defaults
 from jaxmdp.learning.driver import drive
-from jaxmdp.learning.exploration import Behaviour, as_exploration, ignores_q_values, prepared
+from jaxmdp.learning.exploration import Behaviour, as_exploration, ignores_q_values, with_sampler
 from jaxmdp.learning.greedy import greedy_policy, may_loop
 from jaxmdp.learning.loop import Plan, Run, over_seeds, seed_sharding
 from jaxmdp.learning.options import Path, Settings
@@ -33,7 +33,7 @@ from jaxmdp.models.graph import with_ends
 from jaxmdp.models.mdp import MDP
 from jaxmdp.planning.solution import SolveError
 from jaxmdp.sampling.draws import stream
-from jaxmdp.sampling.world import World
+from jaxmdp.sampling.environment import Environment
 
 
 def run_learner(
@@ -52,8 +52,8 @@ def run_learner(
     shape = mdp.allowed.shape[:1] if rule.learns_state_values else mdp.allowed.shape
     table = jax.ShapeDtypeStruct(shape, mdp.dtype)
     record = None if settings.record is None else capture(settings.record, "record", table)
-    marks = record_steps(num_steps, record is not None, settings.record_every, settings.record_at)
-    _require_room(key_data, sharding, table, rule, record, len(marks), settings.average)
+    due = record_steps(num_steps, record is not None, settings.record_every, settings.record_at)
+    _require_room(key_data, sharding, table, rule, record, len(due), settings.average)
 
     name = "initial_values" if rule.learns_state_values else "initial_q_values"
     start = as_floats(settings.initial_q_values, name)
@@ -61,7 +61,7 @@ def run_learner(
     (learner, q), valid = _prepare(mdp.names, mdp, learner, start, np.int32(num_steps))
     if acts_on_q_values:
         learner, q, seeds = jax.tree.map(_without_derivative, (learner, q, seeds))
-    plan = Plan(learner, record, marks)
+    plan = Plan(learner, record, due)
     run = _start(plan, q, key_data, settings.average, sharding)
     path, checks = choose_path(settings.path, learner, run.state), [valid]
     if isinstance(seeds, LearningState):
@@ -77,8 +77,8 @@ def run_learner(
             "overflow; a rule may have used a forbidden action's -inf; or a simulator may have returned NaN "
             "or a next state that is out of range."
         )
-    fields["record_steps"] = marks
-    if not len(marks):
+    fields["record_steps"] = due
+    if not len(due):
         # Orbax cannot save an empty array.
         fields |= dict.fromkeys(["records", "reward_curve", "record_steps"])
     # A failed run's total reward is NaN, so it cannot be continued as if it had worked.
@@ -99,7 +99,7 @@ def _without_derivative(x: Any) -> Any:
 def _as_learner(
     mdp: MDP, rule: Rule, settings: Settings, kind: type[Learner], seeds: tuple[int, ...]
 ) -> Learner:
-    """Without its world, which takes a compiled call to build."""
+    """Without its environment, which takes a compiled call to build."""
     step_size, exploration, limit = settings.step_size, settings.exploration, settings.episode_limit
     if step_size is not None:
         step_size = as_schedule(step_size, "step_size", mdp.dtype)
@@ -118,7 +118,7 @@ def _require_room(
     num_seeds = math.prod(shape if sharding is None else sharding.shard_shape(shape))
     recorded = table.dtype.itemsize + (0 if record is None else record.output_bytes)
     tables = rule.num_tables * table.size * (4 + table.dtype.itemsize * (2 if average else 1))
-    # The start, a stretch's input and output, and the result can all be alive at once.
+    # Four copies can be alive at once: the start, a segment's input and output, and the result.
     require_memory(
         4 * num_seeds * (tables + count * recorded),
         f"Learning {table.size:,} values and keeping {count:,} records for each of {num_seeds:,} seeds",
@@ -130,15 +130,15 @@ def _require_room(
 def _prepare(mdp: MDP, learner: Learner, start: Array, num_steps: Array) -> tuple[Any, list[Fault]]:
     """The learner, complete, and the table that every seed starts from."""
     step_size = defaults.step_size(mdp) if learner.step_size is None else learner.step_size
-    world, exploration = World.of(mdp), prepared(learner.exploration)
-    learner = dataclasses.replace(learner, world=world, step_size=step_size, exploration=exploration)
+    env, exploration = Environment.of(mdp), with_sampler(learner.exploration)
+    learner = dataclasses.replace(learner, env=env, step_size=step_size, exploration=exploration)
 
     allowed = mdp.allowed
     if learner.rule.learns_state_values:
         allowed, start = jnp.ones((mdp.num_states, 1), bool), start.reshape(-1, 1)
     q = jnp.where(allowed, jnp.where(mdp.terminal[:, None], 0, start.astype(mdp.dtype)), -jnp.inf)
     first = value_at(step_size, jnp.int32(0), mdp.dtype)
-    # A schedule may overshoot: that is one of the ways to study the convergence conditions.
+    # A schedule may exceed 1, so that users can study what breaks convergence.
     ceiling = jnp.finfo(mdp.dtype).max if callable(step_size) else 1
     faults = [
         Fault(~mdp.valid, "The model was built from traced arrays that fail its checks."),

@@ -14,7 +14,7 @@ from jaxmdp.pytrees import pytree, static
 
 @pytree
 class Formula:
-    """One of our own schedules. It reads no globals, and so needs no tracing."""
+    """A built-in schedule. It reads no globals, so it need not be traced again at each call."""
 
     function: Callable[[Any, Any], Array] = static()
     parameter: Any

@@ -13,7 +13,7 @@ from jaxmdp.learning.schedules import Schedule, value_at
 from jaxmdp.learning.unroll import unrolled
 from jaxmdp.pytrees import pytree
 from jaxmdp.sampling.draws import threefry
-from jaxmdp.sampling.world import World
+from jaxmdp.sampling.environment import Environment
 
 # The averaged iterate weighs a pair's n-th value like n**this, so that it forgets the start.
 _AVERAGE_POWER = 3
@@ -27,14 +27,14 @@ class Agent(NamedTuple):
     average: Array | None
     state: Array
     action: Array
-    episode_steps: Array
+    episode_steps: Array  # between calls, it also notes the options: see resuming.py
     collected: Array
     collected_remainder: Array
 
 
 class Noise(NamedTuple):
     transition: Array
-    mood: Any
+    exploration: Any  # what `Exploration.draw` returns
     restart: Array  # the state in which a new episode would start
     table: Array
 
@@ -43,7 +43,7 @@ class Noise(NamedTuple):
 class Learner:
     """What all seeds share."""
 
-    world: World
+    env: Environment
     discount: Array
     rule: Rule
     step_size: Schedule
@@ -54,14 +54,14 @@ class Learner:
         """Step number `step` ends by choosing the action of the step after it. `seed` is the key's index."""
         transition, action = threefry(key, step, jnp.int32(0))
         restart, coin = threefry(key, step, jnp.int32(1))
-        mood = self.exploration.mood(action, step + 1, seed, self.discount.dtype)
-        return Noise(transition, mood, self.world.start(restart), (coin >> 31).astype(jnp.int32))
+        drawn = self.exploration.draw(action, step + 1, seed, self.discount.dtype)
+        return Noise(transition, drawn, self.env.start(restart), (coin >> 31).astype(jnp.int32))
 
     def begin(self, key: tuple[Array, Array], q: Array, seed: Array) -> tuple[Array, Array]:
         """The first state and action."""
         noise = self.noise(key, jnp.int32(-1), seed)
         state = noise.restart
-        return state, self.exploration.act(noise.mood, state, self.acting_row(q, state))
+        return state, self.exploration.act(noise.exploration, state, self.acting_row(q, state))
 
     def estimate(self, agent: Agent) -> Array:
         """What the user sees: Q-values `[S, A]`, or values `[S]`."""
@@ -70,14 +70,14 @@ class Learner:
             return (q[: len(q) // 2] + q[len(q) // 2 :]) * 0.5
         return q[:, 0] if self.rule.learns_state_values else q
 
-    def act(self, q: Array, state: Array, mood: Any) -> Array:
-        return unrolled(self.exploration.act)(mood, state, self.acting_row(q, state))
+    def act(self, q: Array, state: Array, drawn: Any) -> Array:
+        return unrolled(self.exploration.act)(drawn, state, self.acting_row(q, state))
 
     def step(self, agent: Agent, noise: Noise) -> Agent:
-        # Each table is read either on the way to its update or after it. Any other order makes XLA copy it.
+        # XLA updates a table in place only if each read of it feeds the update or comes after it.
         q, state, action = agent.q, agent.state, agent.action
-        next_state, reward = self.world.step(noise.transition, state, action)
-        ended = self.world.is_terminal(next_state)
+        next_state, reward = self.env.step(noise.transition, state, action)
+        ended = self.env.is_terminal(next_state)
 
         own: Any = 0
         other: Any = 0
@@ -94,8 +94,8 @@ class Learner:
             discount=jnp.where(ended, 0, self.discount),
             q_value=take(q, place),
             next_q_values=take(q, own + next_state),
-            next_probabilities=self.exploration.probabilities(noise.mood, next_state, acting_row),
-            next_action=self.act(q, next_state, noise.mood),
+            next_probabilities=self.exploration.probabilities(noise.exploration, next_state, acting_row),
+            next_action=self.act(q, next_state, noise.exploration),
             other_q_values=take(q, other + next_state),
         )
         visits = agent.visits.at[place].add(1, mode="promise_in_bounds", wrap_negative_indices=False)
@@ -111,13 +111,13 @@ class Learner:
         if self.episode_limit is not None:
             restart |= episode_steps + 1 >= self.episode_limit
             episode_steps = jnp.where(restart, 0, episode_steps + 1)
-        restarts = self.episode_limit is not None or self.world.terminal is not None
+        restarts = self.episode_limit is not None or self.env.terminal is not None
         state = jnp.where(restart, noise.restart, next_state) if restarts else next_state
         action = transition.next_action
         if not self.rule.commits_to_next_action:
-            action = self.act(q, state, noise.mood)
+            action = self.act(q, state, noise.exploration)
         elif restarts:
-            action = jnp.where(restart, self.act(q, state, noise.mood), action)
+            action = jnp.where(restart, self.act(q, state, noise.exploration), action)
         collected = kahan_add(agent.collected, agent.collected_remainder, reward)
         return Agent(q, visits, average, state, action, episode_steps, *collected)
 

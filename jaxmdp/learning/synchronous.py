@@ -15,7 +15,7 @@ from jaxmdp.sampling.draws import threefry
 @pytree
 class SynchronousLearner(Learner):
     def noise(self, key: tuple[Array, Array], step: Array, seed: Any = 0) -> Any:
-        # A round has enough work of its own to draw its words itself.
+        # A step needs a word for every pair, too many to draw ahead, so it draws them itself.
         return key, step
 
     def begin(self, key: tuple[Array, Array], q: Array, seed: Array) -> tuple[Array, Array]:
@@ -24,16 +24,16 @@ class SynchronousLearner(Learner):
     def step(self, agent: Agent, noise: Any) -> Agent:
         q = agent.q
         states, actions = jnp.indices(q.shape, jnp.int32)
-        live = (q != -jnp.inf) & ~self.world.is_terminal(states)
+        live = (q != -jnp.inf) & ~self.env.is_terminal(states)
         visits = agent.visits + live.astype(jnp.int32)
         count = jnp.maximum(visits, 1)
-        # Each row's best entry is found once, and stands in for the row.
+        # The rule sees rows of one entry, so that each state's maximum is found only once.
         best = q.max(1, keepdims=True)
 
         @jnp.vectorize
         def update(bits: Array, state: Array, action: Array, old: Array, count: Array) -> Array:
-            next_state, reward = self.world.step(bits, state, action)
-            discount = jnp.where(self.world.is_terminal(next_state), 0, self.discount)
+            next_state, reward = self.env.step(bits, state, action)
+            discount = jnp.where(self.env.is_terminal(next_state), 0, self.discount)
             row = take(best, next_state)
             sample = Transition(state, action, reward, next_state, discount, old, row, row, action, row)
             return self.updated(sample, count, bits)

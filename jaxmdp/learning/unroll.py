@@ -29,18 +29,8 @@ ARITHMETIC = {
     *("select_n", "convert_element_type", "stop_gradient"),
 }
 # `run` drops stop_gradient, which only the kernel can afford: nothing differentiates it.
-ELEMENTWISE = ARITHMETIC - {"stop_gradient"} | {
-    "abs",
-    "exp",
-    "integer_pow",
-    "is_finite",
-    "log",
-    "log1p",
-    "pow",
-    "sign",
-    "sqrt",
-    "tanh",
-}
+ELEMENTWISE = ARITHMETIC - {"stop_gradient"}
+ELEMENTWISE |= {"abs", "exp", "integer_pow", "is_finite", "log", "log1p", "pow", "sign", "sqrt", "tanh"}
 
 _FOLDS = {
     "reduce_sum": lax.add,
@@ -54,21 +44,13 @@ _READS = {"gather", "dynamic_slice"}
 _WRITES = {"scatter", "scatter-add"}
 _ON_ROWS = {
     *_FOLDS,
-    "argmax",
-    "argmin",
-    "broadcast_in_dim",
-    "concatenate",
-    "cumsum",
-    "iota",
-    "slice",
-    "stack",
-    "unstack",
+    *("argmax", "argmin", "broadcast_in_dim", "concatenate", "cumsum", "iota", "slice", "stack", "unstack"),
 }
 
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """An array that stays in memory: a stretch of a flat reference, which is updated in place."""
+    """An array that stays in memory: a slice of a flat reference, which is updated in place."""
 
     ref: Any
     start: Any

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxmdp.arrays import lookup, on_cpu
 from jaxmdp.pytrees import pytree
 
-# Building an alias table compares every two outcomes of a row; past this, a search wins the time back.
+# Building an alias table compares every two outcomes of a row; past these sizes, a binary search is faster.
 _MAX_ALIAS_WORK = 2**24
 _MAX_ALIAS_WIDTH = 256
 _MAX_SCANNED_WIDTH = 64
@@ -89,7 +89,7 @@ def categorical(probabilities: Array) -> Categorical:
 
 
 def cumulative_table(probabilities: Array) -> CumulativeTable:
-    # The margin keeps the rounded weights' sum below 2**32.
+    # The sum must stay below 2**32. The margin covers a row that sums to 1 + 2**-12, and each weight's rounding.
     weights = _weights(probabilities, 2.0**32 - 2.0**20 - probabilities.shape[-1])
     if weights.ndim == 1 or weights.shape[-1] > _MAX_SCANNED_WIDTH or not on_cpu():
         return CumulativeTable(jnp.cumsum(weights, -1, dtype=jnp.uint32))
@@ -101,6 +101,7 @@ def cumulative_table(probabilities: Array) -> CumulativeTable:
 
 def _weights(probabilities: Array, total: float) -> Array:
     scaled = refuse_derivative(probabilities, "a probability") * total
+    # The cap is the largest float32 below 2**32.
     return jnp.round(jnp.minimum(scaled, 2.0**32 - 256)).astype(jnp.uint32)
 
 

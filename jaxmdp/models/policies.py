@@ -82,7 +82,10 @@ def as_policies(
             names = (*names[:-1], "stage")
     table, valid = check_each(lambda one: as_policy(mdp, one), policy, names)
     num_stages = axes[-1] if "stage" in names else None
-    valid = valid if num_stages is None else valid.all(-1)
+    if num_stages is not None:
+        if num_steps is not None and num_steps > num_stages:
+            raise ValueError(f"The policy has {num_stages:,} stages, too few for {num_steps:,} steps.")
+        valid = valid.all(-1)
     return Policies(table, valid & ~either if is_traced(either) else valid, names.count("key"), num_stages)
 
 

@@ -11,7 +11,7 @@ _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _KEY_PARITY = np.uint32(0x1BD11BDA)
 # 2**32 over the golden ratio.
 _GOLDEN = np.uint32(0x9E3779B9)
-# Compiled, it takes a fifth of the time.
+# Compiling this cuts the cost of a call to a fifth.
 _key_data = jax.jit(jax.random.key_data)
 
 
@@ -52,7 +52,7 @@ def threefry(key: tuple[Array, Array], first: Array, second: Array) -> tuple[Arr
 
 
 def stream(key_data: Array) -> tuple[Array, Array]:
-    """A key of our own, so that no draw repeats one that the user makes by splitting theirs."""
+    """A key derived from the user's, so that no draw repeats one that they make by splitting theirs."""
     return threefry((key_data[..., 0], key_data[..., 1]), ~key_data[..., -2], ~key_data[..., -1])
 
 

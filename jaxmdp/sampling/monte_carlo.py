@@ -15,20 +15,14 @@ from jaxmdp.models.graph import can_reach, undiscounted
 from jaxmdp.models.mdp import MDP, require_model
 from jaxmdp.models.policies import as_policies, check_each
 from jaxmdp.sampling.draws import as_key_data, stream, threefry
+from jaxmdp.sampling.environment import Environment, PolicySampler, for_each_key, require_finite, starting_at
 from jaxmdp.sampling.types import Keys, Policy, Start
-from jaxmdp.sampling.world import (
-    Actor,
-    World,
-    require_sound_simulator,
-    require_stages,
-    starting_at,
-    with_own_policy,
-)
 
-# Episodes that run side by side: a CPU wants them in its cache, and a GPU wants to be full.
+# Episodes that run side by side: few enough for a CPU's cache, or enough to fill a GPU.
 _CPU_BATCH, _GPU_BATCH = 2**13, 2**20
-# Steps whose rewards are added up before they join the total.
+# The rewards of this many steps are summed plainly, and only their sum pays for compensated addition.
 _BLOCK = 16
+# The first keeps step numbers within int32. The second stops an undiscounted episode that does not end.
 _LONGEST_HORIZON, _LONGEST_EPISODE = 2**30, 2**24
 
 
@@ -77,12 +71,12 @@ def monte_carlo(
     policies = as_policies(mdp, policy, key_data.shape[:-1], horizon)
     if horizon is not None or policies.num_stages is not None:
         horizon = horizon or as_count(policies.num_stages, "horizon")
-        require_stages(policies.num_stages, horizon)
     elif undiscounted(mdp) is not False:
         check = functools.partial(_check_ending, mdp.names, mdp)
         ends = check_each(check, policies.table, ("key",) * policies.seed_axes)[1]
         policies = policies._replace(valid=policies.valid & ends)
     elif not is_traced(mdp.discount):
+        # Past this, an episode would take some 10**8 steps or more.
         if mdp.exact_discount > 1 - 1e-7:
             raise ValueError("The discount is too near 1 to choose a horizon from. Pass horizon.")
         if is_traced(mdp):
@@ -90,8 +84,8 @@ def monte_carlo(
             with jax.core.eval_context():
                 horizon = int(_needed_steps(mdp, num_episodes))
     sample = functools.partial(_estimate, mdp, num_episodes, horizon, policies.num_stages)
-    estimate = with_own_policy(sample, key_data, policies)
-    require_sound_simulator(mdp, estimate.mean)
+    estimate = for_each_key(sample, key_data, policies)
+    require_finite(mdp, estimate.mean)
     return estimate
 
 
@@ -107,7 +101,7 @@ def _check_ending(mdp: MDP, policy: Array) -> tuple[None, list[Fault]]:
 
 
 def _log_discount(mdp: MDP) -> Array:
-    # From the complement, which holds the discount's rounding remainder. The floor makes 0**0 equal 1.
+    # `1 - discount` is known more precisely than the discount. The finite floor makes 0**0 equal 1.
     return jnp.maximum(jnp.log1p(-mdp.complement), -1e3)
 
 
@@ -125,7 +119,7 @@ def _estimate(
     policy: Array,
     valid: Array,
 ) -> Estimate:
-    world, actor = World.of(mdp), Actor.of(policy, num_stages)
+    env, sampler = Environment.of(mdp), PolicySampler.of(policy, num_stages)
     valid &= mdp.valid
     log_discount = _log_discount(mdp)
     horizon: Any = given
@@ -145,7 +139,7 @@ def _estimate(
 
         def add_batch(index: Array, carry: tuple[_Moments, Array]) -> tuple[_Moments, Array]:
             episodes = index.astype(jnp.uint32) * batch_size + jnp.arange(batch_size, dtype=jnp.uint32)
-            returns, ended = _returns(key, episodes, world, actor, log_discount, horizon)
+            returns, ended = _returns(key, episodes, env, sampler, log_discount, horizon)
             return carry[0].add(returns, episodes < num_episodes), carry[1] & ended
 
         start = _Moments(*jnp.zeros(4, mdp.dtype)), jnp.bool_(True)
@@ -166,10 +160,8 @@ def _estimate(
         ended,
         num_stages == given if num_stages else None,
     )
-    spoil = jnp.where(valid, jnp.ones_like(mean), jnp.nan)
-    return Estimate(
-        mean * spoil, standard_error * spoil, tail * spoil, jnp.full(mean.shape, horizon, jnp.int32)
-    )
+    numbers = (x * jnp.where(valid, jnp.ones_like(mean), jnp.nan) for x in (mean, standard_error, tail))
+    return Estimate._make([*numbers, jnp.full(mean.shape, horizon, jnp.int32)])
 
 
 def _tail(mdp: MDP, policy: Array, log_weight: Array, ended: Array, complete: bool | None) -> Array:
@@ -180,7 +172,7 @@ def _tail(mdp: MDP, policy: Array, log_weight: Array, ended: Array, complete: bo
     if complete is None:
         earned = pick(earned, policy) if policy.ndim == 1 else (policy * earned).sum(1)
     tail = jnp.where(earned.any(), magnitude(earned) * jnp.exp(log_weight) / mdp.complement, 0)
-    # A simulator's rewards are unknown.
+    # That is not finite at a discount of 1, or for a simulator, whose rewards are unknown.
     return lax.stop_gradient(
         jnp.where(jnp.isfinite(tail), tail, jnp.where(ended & (mdp.complement == 0), 0, jnp.inf))
     )
@@ -194,7 +186,7 @@ class _Moments(NamedTuple):
 
     def add(self, returns: Array, counted: Array) -> "_Moments":
         size = counted.sum().astype(returns.dtype)
-        # Measured from one of the returns, equal returns have no spread at all.
+        # Measuring from one of the returns gives equal returns a variance of exactly 0.
         distances = jnp.where(counted, returns - returns[0], 0)
         centre = distances.sum() / jnp.maximum(size, 1)
         shift, share = (returns[0] - self.mean) + centre, size / (self.episodes + size)
@@ -207,21 +199,24 @@ class _Moments(NamedTuple):
 
 @jax.named_scope("jaxmdp.steps")
 def _returns(
-    key: tuple[Array, Array], episodes: Array, world: World, actor: Actor, log_discount: Array, horizon: Any
+    key: tuple[Array, Array],
+    episodes: Array,
+    env: Environment,
+    sampler: PolicySampler,
+    log_discount: Array,
+    horizon: Any,
 ) -> tuple[Array, Array]:
     """The episodes' discounted returns, and whether all of them ended."""
     # A deterministic policy needs no word of its own, so each pair of words serves two steps.
-    deterministic = isinstance(actor.policy, jax.Array)
+    deterministic = isinstance(sampler.policy, jax.Array)
     zeros = jnp.zeros(len(episodes), log_discount.dtype)
 
     def advance(carry: tuple[Array, Array], inputs: tuple[Array, ...]) -> tuple[Any, None]:
         (states, earned), (step, weight, transition_bits, action_bits) = carry, inputs
-        actions = jax.vmap(actor.act_at, (0, None, 0))(action_bits, step, states)
-        moved, rewards = jax.vmap(world.step)(transition_bits, states, actions)
-        return (
-            moved if world.terminal is None else jnp.where(step < horizon, moved, states),
-            earned + weight * rewards,
-        ), None
+        actions = jax.vmap(sampler.act_at, (0, None, 0))(action_bits, step, states)
+        moved, rewards = jax.vmap(env.step)(transition_bits, states, actions)
+        states = moved if env.terminal is None else jnp.where(step < horizon, moved, states)
+        return (states, earned + weight * rewards), None
 
     def run_block(block: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         states, total, remainder = carry
@@ -235,22 +230,22 @@ def _returns(
         )
         return states, *kahan_add(total, remainder, earned)
 
-    def over(carry: tuple[Array, Array, Array]) -> Array:
-        return world.is_terminal(carry[0]).all()
+    def all_ended(carry: tuple[Array, Array, Array]) -> Array:
+        return env.is_terminal(carry[0]).all()
 
     def run_block_if_needed(block: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        return lax.cond(over(carry), lambda _, c: c, run_block, block, carry)
+        return lax.cond(all_ended(carry), lambda _, c: c, run_block, block, carry)
 
-    carry = jax.vmap(world.start)(threefry(key, jnp.int32(-1), episodes)[0]), zeros, zeros
+    carry = jax.vmap(env.start)(threefry(key, jnp.int32(-1), episodes)[0]), zeros, zeros
     num_blocks = -(-horizon // _BLOCK)
     if isinstance(horizon, int):
         carry = lax.fori_loop(
-            0, num_blocks, run_block if world.terminal is None else run_block_if_needed, carry
+            0, num_blocks, run_block if env.terminal is None else run_block_if_needed, carry
         )
     else:
         _, carry = lax.while_loop(
-            lambda c: (c[0] < num_blocks) & ~over(c[1]),
+            lambda c: (c[0] < num_blocks) & ~all_ended(c[1]),
             lambda c: (c[0] + 1, run_block(*c)),
             (jnp.int32(0), carry),
         )
-    return carry[1], over(carry)
+    return carry[1], all_ended(carry)

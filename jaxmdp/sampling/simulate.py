@@ -14,15 +14,8 @@ from jaxmdp.memory import require_memory
 from jaxmdp.models.mdp import MDP, require_model
 from jaxmdp.models.policies import as_policies
 from jaxmdp.sampling.draws import as_key_data, stream, threefry
+from jaxmdp.sampling.environment import Environment, PolicySampler, for_each_key, require_finite, starting_at
 from jaxmdp.sampling.types import Keys, Policy, Start
-from jaxmdp.sampling.world import (
-    Actor,
-    World,
-    require_sound_simulator,
-    require_stages,
-    starting_at,
-    with_own_policy,
-)
 
 
 class Trajectory(NamedTuple):
@@ -58,6 +51,7 @@ def simulate(keys: Keys, mdp: MDP, policy: Policy, num_steps: int, *, start: Sta
     require_model(mdp)
     key_data, num_steps = as_key_data(keys, "keys"), as_count(num_steps, "num_steps", 0)
     count = math.prod(key_data.shape[:-1])
+    # A step has three indices, a flag, a reward and two random words, and all but the words are copied once.
     require_memory(
         count * num_steps * (34 + 2 * mdp.dtype.itemsize),
         f"Keeping {count:,} trajectories of {num_steps:,} steps",
@@ -65,10 +59,9 @@ def simulate(keys: Keys, mdp: MDP, policy: Policy, num_steps: int, *, start: Sta
     )
     mdp = starting_at(mdp, start)
     policies = as_policies(mdp, policy, key_data.shape[:-1], num_steps)
-    require_stages(policies.num_stages, num_steps)
     sample = functools.partial(_simulate, mdp, num_steps, policies.num_stages)
-    trajectory = with_own_policy(sample, key_data, policies)
-    require_sound_simulator(mdp, trajectory.rewards)
+    trajectory = for_each_key(sample, key_data, policies)
+    require_finite(mdp, trajectory.rewards)
     return trajectory
 
 
@@ -76,24 +69,24 @@ def simulate(keys: Keys, mdp: MDP, policy: Policy, num_steps: int, *, start: Sta
 def _simulate(
     mdp: MDP, num_steps: int, num_stages: int | None, key_data: Array, policy: Array, valid: Array
 ) -> Trajectory:
-    world, actor = World.of(mdp), Actor.of(policy, num_stages)
+    env, sampler = Environment.of(mdp), PolicySampler.of(policy, num_stages)
     valid &= mdp.valid
 
     def step(state: Array, bits: Any) -> tuple[Array, Any]:
-        action = actor.act_at(bits[1], bits[2], state)
-        next_state, reward = world.step(bits[0], state, action)
+        action = sampler.act_at(bits[1], bits[2], state)
+        next_state, reward = env.step(bits[0], state, action)
         return next_state, (action, reward, next_state)
 
     @functools.partial(jnp.vectorize, signature="(k)->(n),(n),(n),(n),(n)")
     def walk(key_data: Array) -> tuple[Array, ...]:
         key = stream(key_data)
-        first = world.start(threefry(key, jnp.int32(0), jnp.int32(1))[0])
+        first = env.start(threefry(key, jnp.int32(0), jnp.int32(1))[0])
         steps = jnp.arange(num_steps, dtype=jnp.int32)
         noise: Any = *threefry(key, steps, jnp.int32(0)), steps
         with jax.named_scope("jaxmdp.steps"):
             _, (actions, rewards, next_states) = lax.scan(step, first, noise)
         states = jnp.concatenate([first[None], next_states])[:-1]
-        done = jnp.broadcast_to(world.is_terminal(next_states), num_steps)
+        done = jnp.broadcast_to(env.is_terminal(next_states), num_steps)
         states, actions, next_states = (jnp.where(valid, x, -1) for x in (states, actions, next_states))
         return states, actions, rewards * jnp.where(valid, 1, jnp.nan), done, next_states
 

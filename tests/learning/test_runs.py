@@ -49,7 +49,7 @@ def test_records_are_the_shorter_runs():
         assert_array_equal(recorded.reward_curve[:, index], shorter.total_reward)
 
 
-def test_records_span_the_stretches_of_a_long_call():
+def test_records_span_the_segments_of_a_long_call():
     def run():
         return jaxmdp.q_learning(keys(64), STORE, 50_001, record=jnp.max, record_every=4096)
 

@@ -21,13 +21,13 @@ T = TypeVar("T")
 
 
 @pytree
-class World:
+class Environment:
     sampler: Sampler
     starts: Categorical | Array  # or the one starting state
     terminal: Array | None
 
     @classmethod
-    def of(cls, mdp: MDP) -> "World":
+    def of(cls, mdp: MDP) -> "Environment":
         one_state = mdp.start is not None and mdp.start.ndim == 0
         starts = jnp.asarray(mdp.start) if one_state else categorical(mdp.initial)
         return cls(mdp.storage.sampler(), starts, mdp.terminal if mdp.episodic else None)
@@ -48,41 +48,33 @@ class World:
 
 
 @pytree
-class Actor:
+class PolicySampler:
     policy: Categorical | Array
     num_stages: int | None = static(default=None)
 
     @classmethod
-    def of(cls, policy: Array, num_stages: int | None = None) -> "Actor":
+    def of(cls, policy: Array, num_stages: int | None = None) -> "PolicySampler":
         return cls(categorical(policy) if jnp.issubdtype(policy.dtype, jnp.floating) else policy, num_stages)
 
     def act(self, bits: Array, *place: Array) -> Array:
         """`place` is the state, after the stage or the seed if the policy has such an axis."""
-        return (
-            self.policy.draw(bits, *place)
-            if isinstance(self.policy, Categorical)
-            else lookup(self.policy, *place)
-        )
+        policy = self.policy
+        return policy.draw(bits, *place) if isinstance(policy, Categorical) else lookup(policy, *place)
 
     def act_at(self, bits: Array, step: Array, state: Array) -> Array:
         stage = () if self.num_stages is None else (jnp.minimum(step, self.num_stages - 1),)
         return self.act(bits, *stage, state)
 
 
-def with_own_policy(sample: Callable[[Array, Array, Array], T], key_data: Array, policies: Policies) -> T:
+def for_each_key(sample: Callable[[Array, Array, Array], T], key_data: Array, policies: Policies) -> T:
     """`sample(key_data, policy, valid)`, where each key may have a policy of its own."""
     for _ in range(policies.seed_axes):
         sample = jax.vmap(sample)
     return sample(key_data, policies.table, policies.valid)
 
 
-def require_stages(num_stages: int | None, num_steps: int) -> None:
-    if num_stages is not None and num_steps > num_stages:
-        raise ValueError(f"The policy has {num_stages:,} stages, too few for {num_steps:,} steps.")
-
-
-def require_sound_simulator(mdp: MDP, rewards: Array) -> None:
-    """Every other model was checked when it was built."""
+def require_finite(mdp: MDP, rewards: Array) -> None:
+    """Only a simulator needs this: every other model was checked when it was built."""
     if mdp.storage.form == "simulator" and not is_traced(rewards) and not jnp.isfinite(rewards).all():
         raise ValueError(
             "The simulator returned a next state that is out of range, or a reward that is not finite."
