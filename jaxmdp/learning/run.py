@@ -59,7 +59,7 @@ def run_learner(
     start = as_floats(settings.initial_q_values, name)
     require_shape(start, name, {"[]": (), "[S]" if len(shape) == 1 else "[S, A]": shape})
     (learner, q), valid = _prepare(mdp.names, mdp, learner, start, np.int32(num_steps))
-    if acts_on_q_values:
+    if acts_on_q_values and is_traced((learner, q, seeds)):
         learner, q, seeds = jax.tree.map(_without_derivative, (learner, q, seeds))
     plan = Plan(learner, record, due)
     run = _start(plan, q, key_data, settings.average, sharding)
