@@ -1,12 +1,13 @@
 """How a learner chooses its actions.
 
-Each kind first turns a step's random word into a `mood`, outside the sequential loop, and then acts on a row of
-Q-values, which is `-inf` where an action is forbidden.
+Each kind has three methods. `draw` turns a step's random word into all that needs no Q-values, outside the
+sequential loop. `act` and `probabilities` then read a row of Q-values, which is `-inf` where forbidden.
 """
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -16,13 +17,14 @@ from jaxmdp.learning.schedules import as_schedule, value_at
 from jaxmdp.models.categorical import refuse_derivative
 from jaxmdp.models.checks import Fault
 from jaxmdp.models.mdp import MDP
-from jaxmdp.models.policies import as_policy
+from jaxmdp.models.policies import as_policies
 from jaxmdp.pytrees import pytree
-from jaxmdp.sampling.draws import uniform
-from jaxmdp.sampling.world import Actor
+from jaxmdp.sampling.draws import scramble, uniform
+from jaxmdp.sampling.environment import PolicySampler
+from jaxmdp.sampling.types import Policy
 
-# Multiplying by 2**32 over the golden ratio spreads any interval of words evenly over all of them.
-_SPREAD = np.uint32(0x9E3779B9)
+if TYPE_CHECKING:
+    import optax
 
 
 def _draw_in_proportion(weights: Array, draw: Array) -> Array:
@@ -37,24 +39,24 @@ def _draw_in_proportion(weights: Array, draw: Array) -> Array:
 class EpsilonGreedy:
     epsilon: Any
 
-    def faults(self, first: Array, last: Array, dtype: Any) -> list[Fault]:
-        values = [value_at(self.epsilon, step, dtype) for step in (first, last)]
+    def faults(self, step: Array, dtype: Any) -> list[Fault]:
+        value = value_at(self.epsilon, step, dtype)
         message = "exploration is a chance, from 0 to 1, but it is {0}."
-        return [Fault(~((value >= 0) & (value <= 1)), message, (value,)) for value in values]
+        return [Fault(~((value >= 0) & (value <= 1)), message, (value,))]
 
-    def mood(self, bits: Array, step: Array, dtype: Any) -> Any:
+    def draw(self, bits: Array, step: Array, seed: Array, dtype: Any) -> Any:
         epsilon = refuse_derivative(value_at(self.epsilon, step, dtype), "exploration")
-        # One float carries both draws: its sign says whether to explore, and its size which action.
-        draw = uniform(bits * _SPREAD, jnp.float32)
-        return jnp.where(uniform(bits, dtype) < epsilon, draw - 1, draw), epsilon
+        # One float saves memory traffic: it picks the action, and is lowered by 1 if the step explores.
+        choice = uniform(scramble(bits), jnp.float32)
+        return jnp.where(uniform(bits, dtype) < epsilon, choice - 1, choice), epsilon
 
-    def act(self, mood: Any, state: Array, row: Array) -> Array:
-        explore = mood[0] < 0
-        bar = jnp.where(explore, jnp.finfo(row.dtype).min, row.max())
-        return _draw_in_proportion((row >= bar).astype(jnp.int32), jnp.where(explore, mood[0] + 1, mood[0]))
+    def act(self, drawn: Any, state: Array, row: Array) -> Array:
+        explore = drawn[0] < 0
+        candidates = row >= jnp.where(explore, jnp.finfo(row.dtype).min, row.max())
+        return _draw_in_proportion(candidates.astype(jnp.int32), jnp.where(explore, drawn[0] + 1, drawn[0]))
 
-    def probabilities(self, mood: Any, state: Array, row: Array) -> Array:
-        epsilon = mood[1]
+    def probabilities(self, drawn: Any, state: Array, row: Array) -> Array:
+        epsilon = drawn[1]
         allowed, best = (row > -jnp.inf).astype(row.dtype), (row == row.max()).astype(row.dtype)
         return allowed * (epsilon / allowed.sum()) + best * ((1 - epsilon) / best.sum())
 
@@ -63,51 +65,54 @@ class EpsilonGreedy:
 class Boltzmann:
     temperature: Any
 
-    def faults(self, first: Array, last: Array, dtype: Any) -> list[Fault]:
-        values = [value_at(self.temperature, step, dtype) for step in (first, last)]
+    def faults(self, step: Array, dtype: Any) -> list[Fault]:
+        value = value_at(self.temperature, step, dtype)
         message = "The temperature must be finite and at least 0, but it is {0}."
-        return [Fault(~((value >= 0) & (value < jnp.inf)), message, (value,)) for value in values]
+        return [Fault(~((value >= 0) & (value < jnp.inf)), message, (value,))]
 
-    def mood(self, bits: Array, step: Array, dtype: Any) -> Any:
+    def draw(self, bits: Array, step: Array, seed: Array, dtype: Any) -> Any:
         temperature = refuse_derivative(value_at(self.temperature, step, dtype), "exploration")
+        # The floor makes a temperature of 0 greedy, where an infinite factor would give NaN.
         return uniform(bits, dtype), 1 / jnp.maximum(temperature, 1e-30)
 
-    def act(self, mood: Any, state: Array, row: Array) -> Array:
-        return _draw_in_proportion(self._weights(mood, row), mood[0])
+    def act(self, drawn: Any, state: Array, row: Array) -> Array:
+        return _draw_in_proportion(self._weights(drawn, row), drawn[0])
 
-    def probabilities(self, mood: Any, state: Array, row: Array) -> Array:
-        weights = self._weights(mood, row)
+    def probabilities(self, drawn: Any, state: Array, row: Array) -> Array:
+        weights = self._weights(drawn, row)
         return weights / weights.sum()
 
-    def _weights(self, mood: Any, row: Array) -> Array:
-        return jnp.exp((row - row.max()) * mood[1])
+    def _weights(self, drawn: Any, row: Array) -> Array:
+        return jnp.exp((row - row.max()) * drawn[1])
 
 
 @pytree
 class Behaviour:
+    """Where each seed has a policy of its own, a flat axis of seeds leads every field."""
+
     policy: Any
     valid: Any = np.True_
-    actor: Actor | None = None
+    sampler: PolicySampler | None = None
 
-    def faults(self, first: Array, last: Array, dtype: Any) -> list[Fault]:
-        return [Fault(~self.valid, "The behaviour policy is invalid.")]
+    def faults(self, step: Array, dtype: Any) -> list[Fault]:
+        return []
 
-    def mood(self, bits: Array, step: Array, dtype: Any) -> Any:
-        return bits
+    def draw(self, bits: Array, step: Array, seed: Array, dtype: Any) -> Any:
+        return (bits, seed) if self.valid.ndim else (bits,)
 
-    def act(self, mood: Any, state: Array, row: Array) -> Array:
-        assert self.actor is not None
-        return self.actor.act(mood, state)
+    def act(self, drawn: Any, state: Array, row: Array) -> Array:
+        assert self.sampler is not None
+        return self.sampler.act(*drawn, state)
 
-    def probabilities(self, mood: Any, state: Array, row: Array) -> Array:
-        chosen = take(self.policy, state)
+    def probabilities(self, drawn: Any, state: Array, row: Array) -> Array:
+        chosen = take(self.policy, (*drawn[1:], state))
         return chosen if chosen.ndim else (jnp.arange(len(row), dtype=jnp.int32) == chosen).astype(row.dtype)
 
 
 Exploration = EpsilonGreedy | Boltzmann | Behaviour
 
 
-def boltzmann(temperature: Any) -> Boltzmann:
+def boltzmann(temperature: "optax.ScalarOrSchedule") -> Boltzmann:
     """Exploration that takes each action with chance `softmax(Q / temperature)`.
 
     The temperature is a number, or a schedule of the step count.
@@ -115,21 +120,35 @@ def boltzmann(temperature: Any) -> Boltzmann:
     return Boltzmann(temperature)
 
 
-def behaviour(policy: Any) -> Behaviour:
-    """Exploration that follows a fixed policy, actions `[S]` or probabilities `[S, A]`, whatever is learnt."""
+def behaviour(policy: Policy) -> Behaviour:
+    """Exploration that follows a fixed policy, whatever is learnt.
+
+    The policy is actions `[S]` or probabilities `[S, A]`, or either for each key, led by the keys' shape.
+    """
     return Behaviour(policy)
 
 
-def as_exploration(exploration: Any, mdp: MDP) -> Exploration:
+def as_exploration(exploration: Any, mdp: MDP, seeds: tuple[int, ...]) -> Exploration:
     if isinstance(exploration, Behaviour):
-        return Behaviour(*as_policy(mdp, exploration.policy))
+        policy, valid, seed_axes, _ = as_policies(mdp, exploration.policy, seeds, staged=False)
+        if seed_axes:
+            policy, valid = lax.collapse(policy, 0, seed_axes), valid.ravel()
+        return Behaviour(policy, valid)
     if isinstance(exploration, Boltzmann):
         return Boltzmann(as_schedule(exploration.temperature, "temperature", mdp.dtype))
     return EpsilonGreedy(as_schedule(exploration, "exploration", mdp.dtype))
 
 
-def prepared(exploration: Exploration) -> Exploration:
+def with_sampler(exploration: Exploration) -> Exploration:
     """Adds the tables that a fixed policy is drawn from."""
-    if isinstance(exploration, Behaviour):
-        return dataclasses.replace(exploration, actor=Actor.of(exploration.policy))
-    return exploration
+    if not isinstance(exploration, Behaviour):
+        return exploration
+    build = jax.vmap(PolicySampler.of) if exploration.valid.ndim else PolicySampler.of
+    return dataclasses.replace(exploration, sampler=build(exploration.policy))
+
+
+def ignores_q_values(exploration: Exploration) -> bool:
+    """Whether the actions are known to be the same whatever is learnt."""
+    if isinstance(exploration, EpsilonGreedy):
+        return isinstance(exploration.epsilon, float) and exploration.epsilon == 1
+    return isinstance(exploration, Behaviour)

@@ -26,20 +26,11 @@ MAX_ROW = 32
 ARITHMETIC = {
     *("add", "sub", "mul", "div", "rem", "neg", "max", "min", "eq", "ne", "lt", "le", "gt", "ge"),
     *("and", "or", "xor", "not", "shift_left", "shift_right_logical", "shift_right_arithmetic"),
-    *("select_n", "convert_element_type"),
+    *("select_n", "convert_element_type", "stop_gradient"),
 }
-ELEMENTWISE = ARITHMETIC | {
-    "abs",
-    "exp",
-    "integer_pow",
-    "is_finite",
-    "log",
-    "log1p",
-    "pow",
-    "sign",
-    "sqrt",
-    "tanh",
-}
+# `run` drops stop_gradient, which only the kernel can afford: nothing differentiates it.
+ELEMENTWISE = ARITHMETIC - {"stop_gradient"}
+ELEMENTWISE |= {"abs", "exp", "integer_pow", "is_finite", "log", "log1p", "pow", "sign", "sqrt", "tanh"}
 
 _FOLDS = {
     "reduce_sum": lax.add,
@@ -53,21 +44,13 @@ _READS = {"gather", "dynamic_slice"}
 _WRITES = {"scatter", "scatter-add"}
 _ON_ROWS = {
     *_FOLDS,
-    "argmax",
-    "argmin",
-    "broadcast_in_dim",
-    "concatenate",
-    "cumsum",
-    "iota",
-    "slice",
-    "stack",
-    "unstack",
+    *("argmax", "argmin", "broadcast_in_dim", "concatenate", "cumsum", "iota", "slice", "stack", "unstack"),
 }
 
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """An array that stays in memory: a stretch of a flat reference, which is updated in place."""
+    """An array that stays in memory: a slice of a flat reference, which is updated in place."""
 
     ref: Any
     start: Any
@@ -188,7 +171,7 @@ def _entries(value: list[Any] | Table, atom: Any) -> list[Any]:
 
 def _apply(equation: Any, operands: list[Any]) -> Any:
     name, params = equation.primitive.name, equation.params
-    if name in _RESHAPES:
+    if name in _RESHAPES or name == "stop_gradient":
         return operands[0]
     if name in _READS or name in _WRITES:
         return _access(equation, operands[0], list(map(_entries, operands[1:], equation.invars[1:])))

@@ -9,8 +9,14 @@ from jax import Array
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _KEY_PARITY = np.uint32(0x1BD11BDA)
-# Compiled, it takes a fifth of the time.
+# 2**32 over the golden ratio.
+_GOLDEN = np.uint32(0x9E3779B9)
+# Compiling this cuts the cost of a call to a fifth.
 _key_data = jax.jit(jax.random.key_data)
+
+
+def is_typed_key(x: Any) -> bool:
+    return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def as_key_data(keys: Any, argument: str) -> Array:
@@ -18,7 +24,7 @@ def as_key_data(keys: Any, argument: str) -> Array:
     if isinstance(keys, list | tuple) and keys and isinstance(keys[0], jax.Array):
         keys = jnp.stack(keys)
     dtype = getattr(keys, "dtype", None)
-    if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key):
+    if is_typed_key(keys):
         return _key_data(keys)
     if dtype == np.uint32 and keys.shape[-1:] == (2,):
         return keys
@@ -46,8 +52,13 @@ def threefry(key: tuple[Array, Array], first: Array, second: Array) -> tuple[Arr
 
 
 def stream(key_data: Array) -> tuple[Array, Array]:
-    """A key of our own, so that no draw repeats one that the user makes by splitting theirs."""
+    """A key derived from the user's, so that no draw repeats one that they make by splitting theirs."""
     return threefry((key_data[..., 0], key_data[..., 1]), ~key_data[..., -2], ~key_data[..., -1])
+
+
+def scramble(bits: Array) -> Array:
+    """Spreads any interval of words evenly over all of them, so that one word can serve a second draw."""
+    return bits * _GOLDEN
 
 
 def uniform(bits: Array, dtype: Any) -> Array:

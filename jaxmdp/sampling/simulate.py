@@ -12,9 +12,10 @@ from jaxmdp.arrays import compiled
 from jaxmdp.inputs import as_count
 from jaxmdp.memory import require_memory
 from jaxmdp.models.mdp import MDP, require_model
-from jaxmdp.models.policies import as_stage_policy
+from jaxmdp.models.policies import as_policies
 from jaxmdp.sampling.draws import as_key_data, stream, threefry
-from jaxmdp.sampling.world import Actor, World, require_sound_simulator, require_stages, starting_at
+from jaxmdp.sampling.environment import Environment, PolicySampler, for_each_key, require_finite, starting_at
+from jaxmdp.sampling.types import Keys, Policy, Start
 
 
 class Trajectory(NamedTuple):
@@ -32,12 +33,14 @@ class Trajectory(NamedTuple):
     next_states: Array
 
 
-def simulate(keys: Any, mdp: MDP, policy: Any, num_steps: int, *, start: Any = None) -> Trajectory:
+def simulate(keys: Keys, mdp: MDP, policy: Policy, num_steps: int, *, start: Start = None) -> Trajectory:
     """One trajectory for each key. A longer one from the same key begins with the shorter.
 
     Args:
         keys: One random key, or an array of them.
-        policy: Actions `[S]` or probabilities `[S, A]`, or either for each stage, as `[H, ...]`.
+        policy: Actions `[S]` or probabilities `[S, A]`. In front it may have the keys' shape, for a policy for
+            each key, and then an axis `[H]`, for a policy for each stage. Where one axis could be either,
+            `policy[:, None]` says keys and `policy[None]` says stages.
         start: A state or a distribution. By default `mdp.initial`.
 
     Examples:
@@ -48,41 +51,42 @@ def simulate(keys: Any, mdp: MDP, policy: Any, num_steps: int, *, start: Any = N
     require_model(mdp)
     key_data, num_steps = as_key_data(keys, "keys"), as_count(num_steps, "num_steps", 0)
     count = math.prod(key_data.shape[:-1])
+    # A step has three indices, a flag, a reward and two random words, and all but the words are copied once.
     require_memory(
         count * num_steps * (34 + 2 * mdp.dtype.itemsize),
         f"Keeping {count:,} trajectories of {num_steps:,} steps",
         "jaxmdp.monte_carlo averages returns without keeping them.",
     )
     mdp = starting_at(mdp, start)
-    policy, valid, num_stages = as_stage_policy(mdp, policy)
-    require_stages(num_stages, num_steps)
-    trajectory = _simulate(key_data, mdp, policy, valid, num_steps, num_stages)
-    require_sound_simulator(mdp, trajectory.rewards)
+    policies = as_policies(mdp, policy, key_data.shape[:-1], num_steps)
+    sample = functools.partial(_simulate, mdp, num_steps, policies.num_stages)
+    trajectory = for_each_key(sample, key_data, policies)
+    require_finite(mdp, trajectory.rewards)
     return trajectory
 
 
-@functools.partial(compiled, static_argnums=(4, 5))
+@functools.partial(compiled, static_argnums=(1, 2))
 def _simulate(
-    key_data: Array, mdp: MDP, policy: Array, valid: Array, num_steps: int, num_stages: int | None
+    mdp: MDP, num_steps: int, num_stages: int | None, key_data: Array, policy: Array, valid: Array
 ) -> Trajectory:
-    world, actor = World.of(mdp), Actor.of(policy, num_stages)
+    env, sampler = Environment.of(mdp), PolicySampler.of(policy, num_stages)
     valid &= mdp.valid
 
     def step(state: Array, bits: Any) -> tuple[Array, Any]:
-        action = actor.act(bits[1], state, bits[2])
-        next_state, reward = world.step(bits[0], state, action)
+        action = sampler.act_at(bits[1], bits[2], state)
+        next_state, reward = env.step(bits[0], state, action)
         return next_state, (action, reward, next_state)
 
     @functools.partial(jnp.vectorize, signature="(k)->(n),(n),(n),(n),(n)")
     def walk(key_data: Array) -> tuple[Array, ...]:
         key = stream(key_data)
-        first = world.start(threefry(key, jnp.int32(0), jnp.int32(1))[0])
+        first = env.start(threefry(key, jnp.int32(0), jnp.int32(1))[0])
         steps = jnp.arange(num_steps, dtype=jnp.int32)
         noise: Any = *threefry(key, steps, jnp.int32(0)), steps
         with jax.named_scope("jaxmdp.steps"):
             _, (actions, rewards, next_states) = lax.scan(step, first, noise)
         states = jnp.concatenate([first[None], next_states])[:-1]
-        done = jnp.broadcast_to(world.is_terminal(next_states), num_steps)
+        done = jnp.broadcast_to(env.is_terminal(next_states), num_steps)
         states, actions, next_states = (jnp.where(valid, x, -1) for x in (states, actions, next_states))
         return states, actions, rewards * jnp.where(valid, 1, jnp.nan), done, next_states
 
