@@ -38,9 +38,9 @@ from jaxmdp.planning.finite_horizon import solve_finite_horizon
 from jaxmdp.planning.modified_policy_iteration import modified_policy_iteration
 from jaxmdp.planning.occupancy import occupancy, stationary_distribution
 from jaxmdp.planning.policy_iteration import policy_iteration
-from jaxmdp.planning.reading import to_table
 from jaxmdp.planning.solution import Interrupted, Solution, SolveError, Status
 from jaxmdp.planning.solve import solve
+from jaxmdp.planning.to_table import to_table
 from jaxmdp.planning.value_iteration import value_iteration
 from jaxmdp.planning.variance import return_variance
 from jaxmdp.sampling.monte_carlo import Estimate, monte_carlo

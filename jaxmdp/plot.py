@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 import jaxmdp
+from jaxmdp._core.types import Labelled, Numbers, Policy
 
 __all__ = ["bands", "convergence", "policy", "trajectory", "values"]
 
@@ -21,7 +22,7 @@ _MOST_LABELS = 30
 
 def values(
     mdp: jaxmdp.MDP,
-    values: Any,
+    values: Labelled,
     *,
     shape: tuple[int, int] | None = None,
     ax: Axes | None = None,
@@ -41,10 +42,10 @@ def values(
 
 def policy(
     mdp: jaxmdp.MDP,
-    policy: Any,
+    policy: Policy,
     *,
     shape: tuple[int, int] | None = None,
-    moves: Any = None,
+    moves: Numbers | None = None,
     ax: Axes | None = None,
     **style: Any,
 ) -> Axes:
@@ -120,7 +121,7 @@ def trajectory(
 
 
 def convergence(
-    solution: jaxmdp.Solution, *, exact: Any = None, ax: Axes | None = None, **style: Any
+    solution: jaxmdp.Solution, *, exact: Numbers | None = None, ax: Axes | None = None, **style: Any
 ) -> Axes:
     """The largest distance of each row of `solution.history` from `exact`, by default `solution.values`."""
     if solution.history is None:
@@ -136,15 +137,15 @@ def convergence(
 
 
 def bands(
-    steps: Any,
-    curves: Any,
+    steps: Numbers,
+    curves: Numbers,
     *,
     quantiles: tuple[float, float] = (0.1, 0.9),
     ax: Axes | None = None,
     **style: Any,
 ) -> Axes:
     """The median of `curves`, `[*seeds, len(steps)]`, inside the band between two quantiles over the seeds."""
-    curves = np.asarray(curves)
+    steps, curves = np.asarray(steps), np.asarray(curves)
     if curves.shape[-1:] != np.shape(steps):
         raise ValueError(
             f"curves must end in an axis like steps, {np.shape(steps)}, not have shape {curves.shape}."

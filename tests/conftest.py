@@ -4,22 +4,22 @@ import jax
 import pytest
 from hypothesis import settings
 
-from jaxmdp import batching
-from jaxmdp.arrays import on_cpu
-from jaxmdp.models import dynamics, event_storage
+from jaxmdp._core import batching, hardware
+from jaxmdp._core.hardware import on_cpu
+from jaxmdp.models.storage import events as event_storage
 
 jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
+OPTIMISED = ("hard", "learning", "sampling", "problems", "test_bound", "test_cases", "test_device")
 
 
 @pytest.fixture(autouse=True)
 def quick_compiling(request):
     """Compiling is most of the suite's time. Tests of rounding and of long runs keep the optimiser that users get."""
-    needs_optimiser = request.path.parent.name in ("learning", "sampling") or request.path.name in (
-        "test_bound.py",
-        "test_device.py",
-    )
+    needs_optimiser = not {request.path.parent.name, request.path.stem}.isdisjoint(OPTIMISED)
     jax.config.update("jax_disable_most_optimizations", not needs_optimiser)
 
 
@@ -55,7 +55,7 @@ def form(request, monkeypatch):
     if request.param == "streamed":
         monkeypatch.setattr(event_storage, "_MAX_TABLE", 0)
         monkeypatch.setattr(event_storage, "_MAX_KEPT", 200)
-        monkeypatch.setattr(dynamics, "_CPU_CHUNK", 100)
+        monkeypatch.setattr(hardware, "CPU_OUTCOMES", 100)
     return request.param
 
 

@@ -7,15 +7,15 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxmdp
-from jaxmdp import batching
+from jaxmdp._core import batching, hardware
 from tests import reference
 from tests.support import random_problem
 
 
 @pytest.mark.parametrize(("scratch", "block"), [(1, 11), (30, 3), (60, None)])
 def test_blocks_cover_a_batch_that_they_do_not_divide(scratch, block, monkeypatch):
-    monkeypatch.setattr(batching, "_CACHE_ENTRIES", 100)
-    monkeypatch.setattr(batching, "_LARGE_ELEMENT", 50)
+    monkeypatch.setattr(hardware, "CACHE_ENTRIES", 100)
+    monkeypatch.setattr(hardware, "LARGE_ELEMENT", 50)
 
     def plain(x, shared):
         return {"sum": x + shared, "shared": shared}, batching.batch_max(x)

@@ -5,7 +5,7 @@ import pytest
 from jax import lax
 
 import jaxmdp
-from jaxmdp.capture import capture, scalar
+from jaxmdp._core.capture import capture, scalar
 from tests.support import KEY
 
 NUMBER = scalar(jnp.float32)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from jax.extend.backend import get_backend
 
-from jaxmdp import compiling, memory
+from jaxmdp._core import compiling, memory
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import numpy as np
 import jaxmdp
 from experiments.benchmarks import workloads
 from experiments.benchmarks.timing import duration, header, row, timed
+from jaxmdp.models.operators import prepare_for_planning
 
 jax.config.update("jax_enable_x64", True)
 TOL, BLOCKS = 1e-4, 16
@@ -18,7 +19,7 @@ TOL, BLOCKS = 1e-4, 16
 def gauss_seidel(mdp, policy):
     """A policy's values, by sweeps in which each block of states reads the blocks before it afresh."""
     chain = (
-        mdp.for_planning()
+        prepare_for_planning(mdp)
         .storage.restrict(policy)
         .map_rows(lambda successors, chances, _: (successors, chances))
     )

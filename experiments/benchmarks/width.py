@@ -182,7 +182,7 @@ def constrained(model):
     """It runs on the host, and has no counterpart in JAX. The limit is on the use of action 0."""
     mdp = problem(*model)[0]
     costs = np.broadcast_to(np.arange(mdp.num_actions) == 0, mdp.allowed.shape)
-    free, least = (jaxmdp.solve(m).policy for m in (mdp, mdp.paying(-jnp.float32(costs & mdp.live))))
+    free, least = (jaxmdp.solve(m).policy for m in (mdp, mdp.replace(rewards=-jnp.float32(costs))))
     limit = np.mean([jaxmdp.occupancy(mdp, policy)[:, 0].sum() for policy in (free, least)])
     timing = timed(lambda: jaxmdp.solve_constrained(mdp, costs, limit), 0.2)
     assert timing.result.costs <= limit + 1e-3 and timing.result.error_bound < TOL

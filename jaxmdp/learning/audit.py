@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmdp.arrays import take
+from jaxmdp._core.compiling import compiled
+from jaxmdp._core.indexing import take
 from jaxmdp.learning import kernel
 from jaxmdp.learning.exploration import Behaviour
 from jaxmdp.learning.step import Agent, Learner
@@ -32,7 +33,7 @@ def disagreement(learner: Learner, agent: Agent) -> str | None:
     return f"its {Agent._fields[field]} differs from the scan's at step {step + 1} of a trial run"
 
 
-@jax.jit
+@compiled
 @jax.vmap
 def compare(learner: Learner, start: Agent, key: tuple[Array, Array]) -> Array:
     """Bool `[steps, fields]`: where n steps of the kernel differ from n - 1 of them and one of the scan.

@@ -12,16 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmdp.arrays import take
+from jaxmdp._core.indexing import take
+from jaxmdp._core.pytrees import pytree
+from jaxmdp._core.types import Policy
 from jaxmdp.learning.schedules import as_schedule, value_at
 from jaxmdp.models.categorical import refuse_derivative
 from jaxmdp.models.checks import Fault
 from jaxmdp.models.mdp import MDP
 from jaxmdp.models.policies import as_policies
-from jaxmdp.pytrees import pytree
 from jaxmdp.sampling.draws import scramble, uniform
 from jaxmdp.sampling.environment import PolicySampler
-from jaxmdp.sampling.types import Policy
 
 if TYPE_CHECKING:
     import optax

@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import pick
+from jaxmdp._core.indexing import pick
 from jaxmdp.models.graph import undiscounted
 from jaxmdp.models.mdp import MDP
+from jaxmdp.models.operators import expect
 
 
 def may_loop(mdp: MDP) -> bool:
@@ -29,7 +30,7 @@ def greedy_policy(q: Array, mdp: MDP | None) -> Array:
     values, is_best = q.max(1), jax.nn.one_hot(best, mdp.num_actions, dtype=bool)
     earns_nothing = pick(mdp.rewards, best) == 0
     # Round a loop whose gains and losses cancel, the values agree with their backups.
-    backed_up = pick(mdp.rewards + mdp.expect(values), best) >= values
+    backed_up = pick(mdp.rewards + expect(mdp, values), best) >= values
     eligible = (
         is_best | (mdp.allowed & earns_nothing[:, None]) | ((q == values[:, None]) & backed_up[:, None])
     )
@@ -38,7 +39,7 @@ def greedy_policy(q: Array, mdp: MDP | None) -> Array:
 
     def extend(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         policy, ends, _ = carry
-        leads_on = eligible & ~ends[:, None] & (mdp.expect(ends.astype(mdp.dtype)) > 0)
+        leads_on = eligible & ~ends[:, None] & (expect(mdp, ends.astype(mdp.dtype)) > 0)
         costs = jnp.where(leads_on, shortfall, jnp.inf)
         # Taking all that cost up to twice the least saves a pass over the model for each of them.
         joins = (leads_on & (costs <= 2 * costs.min())).any(1)

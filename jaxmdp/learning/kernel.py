@@ -15,7 +15,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxmdp.arrays import in_float64
+from jaxmdp._core import hardware
+from jaxmdp._core.floats import in_float64
 from jaxmdp.learning import unroll
 from jaxmdp.learning.step import Agent, Learner
 from jaxmdp.learning.unroll import Table
@@ -23,8 +24,6 @@ from jaxmdp.learning.unroll import Table
 WARPS = 4
 # The 128 threads of a block copy this many words at a time.
 _COPY_WIDTH = 512
-# What a block may have on Hopper and Blackwell, less Mosaic's own share.
-_SHARED_MEMORY_BYTES = 220 * 1024
 _WORDS = np.dtype(np.float32), np.dtype(np.int32)
 
 
@@ -94,8 +93,8 @@ def obstacle(learner: Learner, agent: Agent) -> str | None:
         return "it works in float32, and float64 is enabled"
     program = Program.of(learner, agent)
     needed = WARPS * sum(program.width(word) * word.itemsize for word in _WORDS)
-    if needed > _SHARED_MEMORY_BYTES:
-        return f"the tables of {WARPS} seeds take {needed:,} bytes, and shared memory has {_SHARED_MEMORY_BYTES:,}"
+    if needed > hardware.SHARED_MEMORY_BYTES:
+        return f"the tables of {WARPS} seeds take {needed:,} bytes, which is too much for shared memory"
     tables = [v for v, leaf in zip(program.variables[len(program.shared) :], program.agent) if leaf.shape]
     return unroll.obstacle(program.jaxpr, unroll.ARITHMETIC, tables)
 

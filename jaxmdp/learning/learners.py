@@ -5,6 +5,7 @@ from typing import Unpack
 
 from jax.typing import ArrayLike
 
+from jaxmdp._core.types import Numbers, Policy
 from jaxmdp.learning import rules
 from jaxmdp.learning.exploration import behaviour
 from jaxmdp.learning.options import Options, Settings, SynchronousOptions, TDOptions, lists_options
@@ -13,7 +14,6 @@ from jaxmdp.learning.rules import Rule, Transition, built_in
 from jaxmdp.learning.run import run_learner
 from jaxmdp.learning.synchronous import SynchronousLearner
 from jaxmdp.models.mdp import MDP, require_model
-from jaxmdp.sampling.types import Numbers, Policy
 
 
 @lists_options

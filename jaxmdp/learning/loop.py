@@ -11,16 +11,15 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxmdp.arrays import on_cpu, take
-from jaxmdp.capture import Captured
+from jaxmdp._core import hardware
+from jaxmdp._core.capture import Captured
+from jaxmdp._core.compiling import compiled
+from jaxmdp._core.hardware import on_cpu
+from jaxmdp._core.indexing import take
 from jaxmdp.learning.result import LearningState
 from jaxmdp.learning.step import Agent, Learner
 
 T = TypeVar("T")
-
-# A CPU runs a block of seeds for a chunk of steps at a time, so that their tables and noise stay in its cache.
-_CPU_BLOCK, _CPU_CHUNK = 128, 32
-_GPU_CHUNK, _KERNEL_CHUNK, _GPU_NOISE = 256, 4096, 2**25
 
 
 class Run(NamedTuple):
@@ -65,13 +64,13 @@ def seed_sharding(key_data: Any) -> NamedSharding | None:
     return NamedSharding(sharding.mesh, PartitionSpec(*tuple(sharding.spec)[: key_data.ndim - 1]))
 
 
-@functools.partial(jax.jit, static_argnames=("path", "sharding"))
+@functools.partial(compiled, static_argnames=("path", "sharding"))
 def advance(plan: Plan, run: Run, begin: Any, end: Any, *, path: str, sharding: Any) -> Run:
     """Takes this call's steps from `begin` to `end`, and makes the records that fall due."""
 
     def in_blocks(shared: Any, run: Run) -> Run:
         count, whole = len(run.state.steps), functools.partial(_advance_block, shared, path)
-        num_blocks = round(count / _CPU_BLOCK) if on_cpu() else 1
+        num_blocks = round(count / hardware.CPU_SEEDS) if on_cpu() else 1
         if num_blocks <= 1:
             return whole(run)
 
@@ -121,8 +120,10 @@ def _take_steps(
     learner: Learner, state: LearningState, seed: Array, count: Array, path: str
 ) -> LearningState:
     """Takes `count` steps, drawing their noise a chunk at a time."""
-    chunk = _CPU_CHUNK if on_cpu() else _KERNEL_CHUNK if path == "kernel" else _GPU_CHUNK
-    chunk = max(1, min(chunk, _GPU_NOISE // max(len(state.steps), 1)))
+    chunk = (
+        hardware.CPU_STEPS if on_cpu() else hardware.KERNEL_STEPS if path == "kernel" else hardware.GPU_STEPS
+    )
+    chunk = max(1, min(chunk, hardware.MOST_NOISE // max(len(state.steps), 1)))
     key = state.key[:, 0], state.key[:, 1]
 
     def take_chunk(index: Array, agents: Agent) -> Agent:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, TypeVar, 
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxmdp._core.types import Numbers
 from jaxmdp.learning.exploration import Behaviour, Boltzmann
-from jaxmdp.sampling.types import Numbers
 
 if TYPE_CHECKING:
     import optax

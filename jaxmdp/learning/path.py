@@ -6,12 +6,11 @@ from typing import Any
 
 import jax
 
-from jaxmdp.arrays import is_traced
+from jaxmdp._core import hardware
+from jaxmdp._core.tracing import is_traced
 from jaxmdp.learning.result import LearningState
 from jaxmdp.learning.step import Learner
 
-# Mosaic GPU needs Hopper or Blackwell.
-_COMPUTE_CAPABILITIES = ("9.", "10.")
 _REMEMBERED_PROGRAMS = 1024
 # Counted from the warning: this module twice, `run_learner`, the public learner, and its caller.
 _USERS_FRAME = 5
@@ -33,7 +32,7 @@ def choose_path(path: str, learner: Learner, state: LearningState) -> str:
 
 def device_obstacle(device: Any) -> str | None:
     if device.platform == "gpu" and str(getattr(device, "compute_capability", "")).startswith(
-        _COMPUTE_CAPABILITIES
+        hardware.COMPUTE_CAPABILITIES
     ):
         return None
     return f"it needs an NVIDIA Hopper or Blackwell GPU, and the device is {device.device_kind}"

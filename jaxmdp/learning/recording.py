@@ -9,10 +9,12 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxmdp.arrays import compiled, magnitude
-from jaxmdp.inputs import as_count, as_floats, as_indices, require_shape
+from jaxmdp._core.compiling import compiled
+from jaxmdp._core.inputs import as_count, as_floats, as_indices, require_shape
+from jaxmdp._core.memory import require_memory
+from jaxmdp._core.reductions import magnitude
 from jaxmdp.learning.greedy import greedy_policy, may_loop
-from jaxmdp.memory import require_memory
+from jaxmdp.models.chain import chain_of
 from jaxmdp.models.graph import can_reach, settle, with_ends
 from jaxmdp.models.mdp import MDP
 from jaxmdp.planning.evaluate import evaluate
@@ -68,7 +70,7 @@ def _as_q_values(q: ArrayLike, mdp: MDP) -> Array:
 def _reachable(mdp: MDP) -> Array:
     """The states that some policy may visit from `mdp.initial`."""
     mdp = lax.stop_gradient(mdp)
-    chain = mdp.follow(mdp.allowed.astype(mdp.dtype))
+    chain = chain_of(mdp, mdp.allowed.astype(mdp.dtype))
     return settle(lambda seen: seen | (chain.spread(seen.astype(mdp.dtype)) > 0), mdp.initial > 0)
 
 

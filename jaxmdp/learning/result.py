@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from jax import Array
 
+from jaxmdp._core.pytrees import pytree, static
+from jaxmdp._core.types import Keys
 from jaxmdp.learning.step import Agent
-from jaxmdp.pytrees import pytree, static
-from jaxmdp.sampling.types import Keys
 
 
 class LearningState(NamedTuple):

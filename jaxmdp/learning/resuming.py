@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmdp.arrays import MAX_INT32
+from jaxmdp._core.indexing import MAX_INT32
 from jaxmdp.learning.exploration import Exploration
 from jaxmdp.learning.options import Settings
 from jaxmdp.learning.result import Learned, LearningState

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmdp.capture import Captured, capture, scalar
+from jaxmdp._core.capture import Captured, capture, scalar
+from jaxmdp._core.pytrees import pytree, static
 from jaxmdp.models.mdp import MDP, require_model
-from jaxmdp.pytrees import pytree, static
 
 
 class Transition(NamedTuple):

@@ -10,9 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmdp.arrays import is_traced, take
-from jaxmdp.capture import capture
-from jaxmdp.inputs import as_count, as_floats, require_choice, require_shape
+from jaxmdp._core.capture import capture
+from jaxmdp._core.compiling import compiled
+from jaxmdp._core.indexing import take
+from jaxmdp._core.inputs import as_count, as_floats, require_choice, require_shape
+from jaxmdp._core.memory import require_memory
+from jaxmdp._core.tracing import is_traced
 from jaxmdp.learning import defaults
 from jaxmdp.learning.driver import drive
 from jaxmdp.learning.exploration import Behaviour, as_exploration, ignores_q_values, with_sampler
@@ -26,10 +29,10 @@ from jaxmdp.learning.resuming import as_seeds, changed_options, resume, with_not
 from jaxmdp.learning.rules import Rule
 from jaxmdp.learning.schedules import as_schedule, value_at
 from jaxmdp.learning.step import Agent, Learner
-from jaxmdp.memory import require_memory
 from jaxmdp.models.categorical import refuse_derivative
 from jaxmdp.models.checks import Fault, checked
 from jaxmdp.models.graph import with_ends
+from jaxmdp.models.labels import axes, by_label
 from jaxmdp.models.mdp import MDP
 from jaxmdp.planning.solution import SolveError
 from jaxmdp.sampling.draws import stream
@@ -56,7 +59,7 @@ def run_learner(
     _require_room(key_data, sharding, table, rule, record, len(due), settings.average)
 
     name = "initial_values" if rule.learns_state_values else "initial_q_values"
-    start = as_floats(settings.initial_q_values, name)
+    start = as_floats(by_label(settings.initial_q_values, name, *axes(mdp.allowed.shape, *mdp.names)), name)
     require_shape(start, name, {"[]": (), "[S]" if len(shape) == 1 else "[S, A]": shape})
     (learner, q), valid = _prepare(mdp.names, mdp, learner, start, np.int32(num_steps))
     if acts_on_q_values and is_traced((learner, q, seeds)):
@@ -156,7 +159,7 @@ def _prepare(mdp: MDP, learner: Learner, start: Array, num_steps: Array) -> tupl
     return (learner, jnp.tile(q, (learner.rule.num_tables, 1))), faults
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@functools.partial(compiled, static_argnums=(3, 4))
 def _start(plan: Plan, q: Array, key_data: Array, average: bool, sharding: Any) -> Run:
     def start(shared: tuple[Plan, Array], own: tuple[Array, Array]) -> Run:
         (plan, q), (key_data, seed) = shared, own
@@ -173,7 +176,7 @@ def _start(plan: Plan, q: Array, key_data: Array, average: bool, sharding: Any) 
     return over_seeds(jax.vmap(start, (None, 0)), (plan, q), (key_data, seeds), zeros.ndim, sharding)
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@functools.partial(compiled, static_argnums=2)
 def _finish(shared: Any, run: Run, sharding: Any) -> tuple[dict[str, Any], Array, Array]:
     """The result's fields, `episode_steps` as the state keeps it, and whether every seed is sound."""
 

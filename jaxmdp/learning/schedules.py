@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxmdp.capture import Captured, capture, scalar
-from jaxmdp.inputs import as_number
-from jaxmdp.pytrees import pytree, static
+from jaxmdp._core.capture import Captured, capture, scalar
+from jaxmdp._core.inputs import as_number
+from jaxmdp._core.pytrees import pytree, static
 
 
 @pytree

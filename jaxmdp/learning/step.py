@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmdp.arrays import kahan_add, take
+from jaxmdp._core.floats import kahan_add
+from jaxmdp._core.indexing import take
+from jaxmdp._core.pytrees import pytree
 from jaxmdp.learning.exploration import Exploration
 from jaxmdp.learning.rounding import add_unbiased
 from jaxmdp.learning.rules import Rule, Transition
 from jaxmdp.learning.schedules import Schedule, value_at
 from jaxmdp.learning.unroll import unrolled
-from jaxmdp.pytrees import pytree
 from jaxmdp.sampling.draws import threefry
 from jaxmdp.sampling.environment import Environment
 

@@ -6,10 +6,11 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxmdp.capture import Captured, capture
-from jaxmdp.inputs import as_array
+from jaxmdp._core.capture import Captured, capture
+from jaxmdp._core.compiling import compiled
+from jaxmdp._core.inputs import as_array
+from jaxmdp._core.types import Numbers
 from jaxmdp.sampling.draws import is_typed_key
-from jaxmdp.sampling.types import Numbers
 
 T = TypeVar("T")
 
@@ -42,7 +43,7 @@ def _as_axis(given: Any, name: str) -> Any:
     return axis
 
 
-@jax.jit
+@compiled
 def _sweep(function: Captured, values: list[Any]) -> Any:
     mapped: Callable[..., Any] = function.__call__
     for axis in reversed(range(len(values))):

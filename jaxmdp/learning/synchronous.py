@@ -5,10 +5,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmdp.arrays import take
+from jaxmdp._core.indexing import take
+from jaxmdp._core.pytrees import pytree
 from jaxmdp.learning.rules import Transition
 from jaxmdp.learning.step import Agent, Learner, averaged
-from jaxmdp.pytrees import pytree
 from jaxmdp.sampling.draws import threefry
 
 

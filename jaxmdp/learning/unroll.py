@@ -19,7 +19,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jaxmdp.capture import literal_value
+from jaxmdp._core.jaxprs import literal_value
 
 MAX_ROW = 32
 

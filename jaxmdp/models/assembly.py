@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmdp.arrays import float_type, sum_depth
+from jaxmdp._core.floats import float_type
+from jaxmdp._core.reductions import sum_depth
 from jaxmdp.models.checks import Fault
 from jaxmdp.models.mdp import MDP, Roundings
 from jaxmdp.models.options import as_allowed, as_discount, as_names, as_start, as_terminal, is_one
 from jaxmdp.models.rows import RowSummary, finite_part
-from jaxmdp.models.storage import Storage
+from jaxmdp.models.storage.base import Storage
 
 _ROW_HINT = " Check the layout; if the pair does not exist, say so with allowed or terminal."
 

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmdp.arrays import lookup, on_cpu
-from jaxmdp.pytrees import pytree
+from jaxmdp._core.hardware import on_cpu
+from jaxmdp._core.indexing import lookup
+from jaxmdp._core.pytrees import pytree
 
 # Building an alias table compares every two outcomes of a row; past these sizes, a binary search is faster.
 _MAX_ALIAS_WORK = 2**24

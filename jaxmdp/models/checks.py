@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmdp.arrays import compiled, is_traced
-from jaxmdp.pytrees import pytree, static
+from jaxmdp._core.compiling import compiled
+from jaxmdp._core.pytrees import pytree, static
+from jaxmdp._core.tracing import is_traced
 
 Names = tuple[str, ...] | None
 

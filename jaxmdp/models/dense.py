@@ -1,113 +1,32 @@
 """Models that store every transition probability."""
 
-import dataclasses
-import functools
-from collections.abc import Iterable
-from types import MappingProxyType
 from typing import Any
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxmdp.arrays import choose_rows, compiled, contract, float_type, split_last_axis
-from jaxmdp.inputs import as_floats
+from jaxmdp._core.floats import float_type
+from jaxmdp._core.inputs import as_floats
+from jaxmdp._core.types import Labelled, Labels, Layout, Numbers, Scalar, Start, States
 from jaxmdp.models.assembly import Masks, assemble, build_model
-from jaxmdp.models.categorical import categorical
 from jaxmdp.models.checks import Fault, checked
-from jaxmdp.models.mdp import MDP
+from jaxmdp.models.mdp import MDP, rebuild
 from jaxmdp.models.options import arrange, as_rewards, as_table, read_labels
 from jaxmdp.models.rebuilding import rebuild_tables
-from jaxmdp.models.rows import RowSummary, average_rewards, by_outcome, finite_part, normalise
-from jaxmdp.models.storage import RowFunction, Storage, TableSampler, Terms
-from jaxmdp.pytrees import pytree, static
-
-_FLOAT32_BLOCK = 128
-# A product is a half slower on rows that do not fill whole vector registers.
-_REGISTER = 16
-
-
-@pytree
-class DenseStorage(Storage):
-    """Long float32 rows are cut into blocks and summed in two levels, which keeps the error bound tight."""
-
-    form = "dense"
-    state_axes = MappingProxyType({"blocks": 1, "rewards": 0})
-
-    blocks: Array  # [blocks, S, A, width]
-    rewards: Array  # as passed
-    num_states: int = static()
-
-    @classmethod
-    def of(cls, transitions: Array, rewards: Array) -> "DenseStorage":
-        num_blocks = -(-len(transitions) // _FLOAT32_BLOCK) if transitions.dtype == jnp.float32 else 1
-        blocks = split_last_axis(transitions, num_blocks, _REGISTER if num_blocks > 1 else 1)
-        return cls(jnp.moveaxis(blocks, 2, 0), rewards, len(transitions))
-
-    @property
-    def num_outcomes(self) -> int:
-        return self.num_states
-
-    @property
-    def pays_by_outcome(self) -> bool:
-        return self.rewards.ndim == 3
-
-    @property
-    def roundings(self) -> int:
-        return self.blocks.shape[-1] + len(self.blocks) - 1
-
-    def expect(self, values: Array) -> Array:
-        num_blocks, *pairs, width = self.blocks.shape
-        # With the matrix first, as einsum does not promise, a CPU is up to four times as fast.
-        product = functools.partial(lax.dot_general, precision=lax.Precision.HIGHEST)
-        if num_blocks == 1:
-            return product(self.blocks.reshape(-1, width), values, (((1,), (0,)), ((), ()))).reshape(pairs)
-        pieces = self.blocks.reshape(num_blocks, -1, width), split_last_axis(values, num_blocks, _REGISTER)
-        partial_sums = product(*pieces, (((2,), (1,)), ((0,), (0,)))).reshape(num_blocks, *pairs)
-        return lax.optimization_barrier(partial_sums).sum(0)
-
-    def expect_terms(self, terms: Terms, states: Array) -> tuple[Array, ...]:
-        num_blocks, _, _, width = self.blocks.shape
-        successors = jnp.minimum(jnp.arange(num_blocks * width, dtype=jnp.int32), self.num_states - 1)
-        found = terms(successors.reshape(num_blocks, 1, width), states[None, :, None])
-        return tuple(
-            lax.optimization_barrier(contract("bsaw,bsw->bsa", self.blocks, x)).sum(0) for x in found
-        )
-
-    def map_rows(self, function: RowFunction) -> Any:
-        matrix = self.matrix()
-        return function(
-            lax.broadcasted_iota(jnp.int32, matrix.shape, 2), matrix, by_outcome(self.rewards, matrix)
-        )
-
-    def restrict(self, actions: Array) -> "DenseStorage":
-        return dataclasses.replace(
-            self, blocks=choose_rows(self.blocks, actions), rewards=self.rewards[:, :1]
-        )
-
-    def matrix(self) -> Array:
-        return jnp.moveaxis(self.blocks, 0, 2).reshape(*self.blocks.shape[1:3], -1)[..., : self.num_outcomes]
-
-    def dense_rewards(self) -> Array:
-        return self.rewards
-
-    def sampler(self) -> TableSampler:
-        return TableSampler(categorical(self.matrix()), None, finite_part(self.rewards))
-
-    def rebuild(self, **arguments: Any) -> MDP:
-        return rebuild_tables(self, dense, {"transitions": self.matrix}, arguments)
+from jaxmdp.models.rows import RowSummary, average_rewards, normalise
+from jaxmdp.models.storage.dense import DenseStorage
 
 
 def dense(
-    transitions: Any,
-    rewards: Any,
-    discount: Any,
+    transitions: Numbers,
+    rewards: Labelled,
+    discount: Scalar,
     *,
-    layout: str = "state,action,next",
-    allowed: Any = None,
-    terminal: Any = None,
-    initial: Any = None,
-    state_names: Iterable[Any] | None = None,
-    action_names: Iterable[Any] | None = None,
+    layout: Layout = "state,action,next",
+    allowed: Labelled | None = None,
+    terminal: States = None,
+    initial: Start = None,
+    state_names: Labels = None,
+    action_names: Labels = None,
 ) -> MDP:
     """A model from a full table of transition probabilities.
 
@@ -150,6 +69,6 @@ def _read_rows(tables: tuple[Array, Array], masks: Masks) -> tuple[dict[str, Any
     return assemble(DenseStorage.of(transitions, tables[1]), summary, masks)
 
 
-@compiled
-def densify(mdp: MDP) -> MDP:
-    return mdp.with_storage(DenseStorage.of(mdp.storage.matrix(), mdp.storage.dense_rewards()))
+@rebuild.register
+def _(storage: DenseStorage, /, **arguments: Any) -> MDP:
+    return rebuild_tables(storage, dense, {"transitions": storage.matrix}, arguments)

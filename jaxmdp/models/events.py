@@ -1,6 +1,6 @@
 """Building a model from a random event and its effect."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,33 +8,35 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmdp.arrays import float_type, lookup
-from jaxmdp.batching import in_blocks
-from jaxmdp.capture import capture, scalar
-from jaxmdp.inputs import as_array, as_count, as_floats, as_indices, require_shape
-from jaxmdp.memory import require_memory
+from jaxmdp._core.batching import in_blocks
+from jaxmdp._core.capture import capture, scalar
+from jaxmdp._core.floats import float_type
+from jaxmdp._core.indexing import lookup
+from jaxmdp._core.inputs import as_array, as_count, as_floats, as_indices, require_shape
+from jaxmdp._core.memory import require_memory
+from jaxmdp._core.types import Labelled, Labels, Numbers, Scalar, Start, States
 from jaxmdp.models.assembly import Masks, assemble, build_model
 from jaxmdp.models.checks import Fault, checked
-from jaxmdp.models.dynamics import Dynamics
-from jaxmdp.models.event_storage import EventStorage
-from jaxmdp.models.mdp import MDP
+from jaxmdp.models.mdp import MDP, rebuild
 from jaxmdp.models.options import read_labels
 from jaxmdp.models.rows import RowSummary, summarise
+from jaxmdp.models.storage.dynamics import Dynamics
+from jaxmdp.models.storage.events import EventStorage
 
 
 def from_events(
     step: Callable[[Any, Array, Array, Array], tuple[Any, Any]],
-    probabilities: Any,
-    params: Any = None,
+    probabilities: Numbers | Callable[..., Numbers],
+    params: object = None,
     *,
     num_states: int,
     num_actions: int,
-    discount: Any,
-    allowed: Any = None,
-    terminal: Any = None,
-    initial: Any = None,
-    state_names: Iterable[Any] | None = None,
-    action_names: Iterable[Any] | None = None,
+    discount: Scalar,
+    allowed: Labelled | None = None,
+    terminal: States = None,
+    initial: Start = None,
+    state_names: Labels = None,
+    action_names: Labels = None,
 ) -> MDP:
     """A model from a random event and its effect. It stores nothing larger than `[S, A]`.
 
@@ -74,7 +76,9 @@ def from_events(
     return build_model(_read_rows, dynamics, shape, discount, **read_labels(options, shape))
 
 
-def rebuild(dynamics: Dynamics, arguments: dict[str, Any]) -> MDP:
+@rebuild.register
+def _(storage: EventStorage, /, **arguments: Any) -> MDP:
+    dynamics = storage.dynamics
     if "params" in arguments and "step" not in arguments:
         arguments["params"] = _conform(arguments["params"], dynamics.params)
     names = "step", "probabilities", "params", "num_states", "num_actions"
@@ -153,5 +157,5 @@ def _read_rows(dynamics: Dynamics, masks: Masks) -> tuple[dict[str, Any], list[F
     summary = in_blocks(_summarise_rows, num_outcomes)(lax.stop_gradient(dynamics))
     allowed, terminal = masks.resolve(summary.rewards)
     storage = EventStorage(dynamics, allowed & ~terminal[:, None])
-    rewards = storage.tie_rewards(summary.rewards)
+    rewards = storage.link_rewards(summary.rewards)
     return assemble(storage, summary._replace(rewards=rewards), masks)

@@ -8,9 +8,11 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from jaxmdp.arrays import MAX_INT32, is_traced
-from jaxmdp.inputs import as_count, as_indices
+from jaxmdp._core.indexing import MAX_INT32
+from jaxmdp._core.inputs import as_count, as_indices
+from jaxmdp._core.tracing import is_traced
 
 
 class Fields:
@@ -33,7 +35,7 @@ class Fields:
             raise ValueError(f"There must be a field, and at most 2**31 - 1 combinations, not {self.size:,}.")
         self._record: Any = collections.namedtuple("Fields", sizes)  # type: ignore[misc]
 
-    def index(self, *values: Any, **named: Any) -> Any:
+    def index(self, *values: ArrayLike, **named: ArrayLike) -> Any:
         """The index of these fields, given in order or by name. They may be arrays.
 
         A traced field that is out of range gives -1, which a model reports as a successor that does not exist.
@@ -45,7 +47,7 @@ class Fields:
             index = index * size + field.astype(np.int32)
         return jnp.where(functools.reduce(operator.and_, exists), index, -1) if is_traced(index) else index
 
-    def unpack(self, index: Any) -> Any:
+    def unpack(self, index: ArrayLike) -> Any:
         """The fields of an index, or of an array of them, as a named tuple. A traced -1 gives fields of -1."""
         index = as_indices(index, "index")
         exists = _in_range(index, self.size, "index")

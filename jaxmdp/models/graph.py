@@ -6,10 +6,15 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.tree_util import Partial
 
-from jaxmdp.arrays import compiled, is_traced
-from jaxmdp.batching import when
+from jaxmdp._core.batching import when
+from jaxmdp._core.compiling import compiled
+from jaxmdp._core.indexing import take
+from jaxmdp._core.tracing import is_traced
+from jaxmdp.models.chain import chain_of
 from jaxmdp.models.mdp import MDP
+from jaxmdp.models.operators import expect
 from jaxmdp.models.options import is_one
 
 
@@ -26,16 +31,17 @@ def settle(update: Callable[[Array], Array], start: Array) -> Array:
 def can_reach(mdp: MDP, policy: Array | None, targets: Array) -> Array:
     """The states from which a policy may reach a target. Without one, those from which any policy may."""
     mdp, policy = lax.stop_gradient((mdp, policy))
-    chances = (lambda x: mdp.expect(x).max(1)) if policy is None else mdp.follow(policy).expect
+    chances = (lambda x: expect(mdp, x).max(1)) if policy is None else chain_of(mdp, policy).expect
     return settle(lambda reached: reached | (chances(reached.astype(mdp.dtype)) > 0), targets)
 
 
 def highest_successor(mdp: MDP, labels: Array) -> Array:
     """`[S, A]`: the highest label among the possible successors."""
-    lowest = labels.min()
-    return mdp.storage.map_rows(
-        lambda states, chances, _: jnp.where(chances > 0, labels[states], lowest).max(-1)
-    )
+
+    def highest(labels: Array, successors: Array, chances: Array, _: Array) -> Array:
+        return jnp.where(chances > 0, take(labels, successors), labels.min()).max(-1)
+
+    return mdp.storage.map_rows(Partial(highest, labels))
 
 
 def ending_policy(mdp: MDP, preferred: Array) -> tuple[Array, Array]:
@@ -46,7 +52,7 @@ def ending_policy(mdp: MDP, preferred: Array) -> tuple[Array, Array]:
 
     def extend(carry: Any) -> Any:
         distance, leads_on, count, _ = carry
-        enters = (mdp.expect((distance < count).astype(mdp.dtype)) > 0) & (distance == unreached)[:, None]
+        enters = (expect(mdp, (distance < count).astype(mdp.dtype)) > 0) & (distance == unreached)[:, None]
         enters = jnp.where((enters & preferred).any(), enters & preferred, enters)
         return jnp.where(enters.any(1), count, distance), leads_on | enters, count + 1, enters.any()
 
@@ -55,7 +61,7 @@ def ending_policy(mdp: MDP, preferred: Array) -> tuple[Array, Array]:
     start = jnp.where(mdp.terminal, 0, unreached), ended, jnp.int32(1), jnp.bool_(True)
     distance, leads_on, _, _ = lax.while_loop(lambda carry: carry[3], extend, start)
     # Of the actions that may lead on, the one that risks the least setback keeps episodes short.
-    setback = jnp.where(leads_on, mdp.expect(distance.astype(mdp.dtype)), jnp.inf)
+    setback = jnp.where(leads_on, expect(mdp, distance.astype(mdp.dtype)), jnp.inf)
     return lax.argmin(setback, 1, jnp.int32), distance < unreached
 
 
@@ -79,7 +85,9 @@ def with_loops_ended(mdp: MDP) -> MDP:
         return jnp.where(alone, highest, -1)
 
     def add_loops(terminal: Array) -> Array:
-        loops = frozen.storage.map_rows(only_successor) == jnp.arange(mdp.num_states)[:, None]
+        loops = (
+            frozen.storage.map_rows(only_successor) == jnp.arange(mdp.num_states, dtype=jnp.int32)[:, None]
+        )
         return terminal | (loops | ~mdp.allowed).all(1)
 
     idle = ~mdp.terminal & (frozen.rewards == 0).all(1)

@@ -9,9 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmdp.arrays import compiled, is_traced
-from jaxmdp.inputs import as_array, as_flags, as_floats, as_indices, as_number, require_choice, require_shape
-from jaxmdp.memory import require_memory
+from jaxmdp._core.compiling import compiled
+from jaxmdp._core.inputs import (
+    as_array,
+    as_flags,
+    as_floats,
+    as_indices,
+    as_number,
+    require_choice,
+    require_shape,
+)
+from jaxmdp._core.memory import require_memory
+from jaxmdp._core.tracing import is_traced
 from jaxmdp.models.checks import Fault, Names, checked, is_index
 from jaxmdp.models.labels import Axis, axes, by_label, is_labelled, is_pandas, resolve_names, resolve_numbers
 from jaxmdp.models.rows import normalise, safe_indices

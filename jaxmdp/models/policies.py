@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmdp.arrays import is_traced, pick
-from jaxmdp.inputs import as_array, as_floats, as_indices, require_shape
+from jaxmdp._core.indexing import pick
+from jaxmdp._core.inputs import as_array, as_floats, as_indices, require_shape
+from jaxmdp._core.tracing import is_traced
 from jaxmdp.models.checks import Fault, checked, is_index
 from jaxmdp.models.labels import axes, by_label, is_labelled, resolve_names, resolve_numbers
 from jaxmdp.models.mdp import MDP

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.inputs import as_floats, require_shape
+from jaxmdp._core.inputs import as_floats, require_shape
 from jaxmdp.models.assembly import Masks, assemble, build_model
 from jaxmdp.models.checks import Fault, Names, checked
 from jaxmdp.models.mdp import MDP

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmdp.arrays import accurate_sum, stand_in
+from jaxmdp._core.reductions import accurate_sum
+from jaxmdp._core.tracing import stand_in
 from jaxmdp.models.checks import Fault, is_index
 
 _FLOAT32_EPSILON = float(np.finfo(np.float32).eps)

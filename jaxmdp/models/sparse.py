@@ -1,12 +1,14 @@
 """Models that store a few successors for each state and action."""
 
 import itertools
-from collections.abc import Iterable, Sized
+import typing
+from collections.abc import Sized
 from typing import Any
 
 import numpy as np
 
-from jaxmdp.inputs import as_floats, require_shape
+from jaxmdp._core.inputs import as_floats, require_shape
+from jaxmdp._core.types import Labelled, Labels, Layout, Numbers, Scalar, Start, States
 from jaxmdp.models.labels import is_labelled
 from jaxmdp.models.mdp import MDP
 from jaxmdp.models.options import DEFAULT_LAYOUT, arrange, read_labels
@@ -15,17 +17,17 @@ from jaxmdp.models.ragged import from_outcomes
 
 
 def sparse(
-    successors: Any,
-    probabilities: Any,
-    rewards: Any,
-    discount: Any,
+    successors: Numbers,
+    probabilities: Numbers,
+    rewards: Labelled,
+    discount: Scalar,
     *,
-    layout: str = "state,action,next",
-    allowed: Any = None,
-    terminal: Any = None,
-    initial: Any = None,
-    state_names: Iterable[Any] | None = None,
-    action_names: Iterable[Any] | None = None,
+    layout: Layout = "state,action,next",
+    allowed: Labelled | None = None,
+    terminal: States = None,
+    initial: Start = None,
+    state_names: Labels = None,
+    action_names: Labels = None,
 ) -> MDP:
     """A model from K possible outcomes of each state and action.
 
@@ -47,7 +49,7 @@ def sparse(
         successors, probabilities, rewards = map(_fill_empty_states, (successors, probabilities, rewards))
     lengths = _row_lengths(successors)
     if is_labelled(rewards) or is_labelled(allowed):
-        sizes = np.shape(successors) if lengths is None else (*lengths.shape, 1)
+        sizes = np.shape(typing.cast(Any, successors)) if lengths is None else (*lengths.shape, 1)
         options = read_labels(
             options | {"rewards": rewards}, arrange(np.broadcast_to(0, sizes), "successors", layout).shape
         )

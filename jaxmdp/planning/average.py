@@ -2,10 +2,13 @@
 
 import dataclasses
 import functools
-from typing import Any
 
-from jaxmdp.arrays import compiled
+from jax import Array
+
+from jaxmdp._core.compiling import compiled
+from jaxmdp._core.types import Labelled, Scalar
 from jaxmdp.models.mdp import MDP, require_model
+from jaxmdp.models.operators import with_complement
 from jaxmdp.planning.criteria.average import ImplicitStep, search
 from jaxmdp.planning.engine.choice import Choice
 from jaxmdp.planning.engine.controls import Controls, admit
@@ -15,7 +18,12 @@ from jaxmdp.planning.solution import Solution
 
 
 def solve_average(
-    mdp: MDP, *, initial_values: Any = None, tol: Any = None, max_iterations: Any = None, strict: bool = True
+    mdp: MDP,
+    *,
+    initial_values: Labelled | None = None,
+    tol: Scalar | None = None,
+    max_iterations: int | Array | None = None,
+    strict: bool = True,
 ) -> Solution:
     """The best long-run reward for each step, as `gain`. It ignores the discount, and accepts periodic models.
 
@@ -35,7 +43,7 @@ def solve_average(
 
 @functools.partial(compiled, static_argnames="strict")
 def _solve(mdp: MDP, choice: Choice, controls: Controls, *, strict: bool) -> Solution:
-    mdp, choice, controls = admit(mdp.with_complement(0), choice, controls)
+    mdp, choice, controls = admit(with_complement(mdp, 0), choice, controls)
     outcome = differentiable_outcome(
         search, mdp, choice, controls, method=ImplicitStep(), strict=strict, criterion="average"
     )

@@ -5,14 +5,17 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmdp.arrays import compiled, stand_in
-from jaxmdp.inputs import as_floats, require_shape
+from jaxmdp._core.compiling import compiled
+from jaxmdp._core.inputs import as_floats, require_shape
+from jaxmdp._core.tracing import stand_in
+from jaxmdp._core.types import Labelled
 from jaxmdp.models.checks import Fault, checked
 from jaxmdp.models.labels import Axis, by_label
 from jaxmdp.models.mdp import MDP, require_model
+from jaxmdp.models.operators import expect
 
 
-def bellman(mdp: MDP, values: Any) -> Array:
+def bellman(mdp: MDP, values: Labelled) -> Array:
     """One backup: `Q(s, a) = r(s, a) + discount * E[values(next)]`, as `[S, A]`.
 
     Forbidden actions get `-inf`. Terminal states count as 0, whatever `values` holds there.
@@ -35,7 +38,7 @@ def mask_forbidden(mdp: MDP, table: Array) -> Array:
 
 
 def backup(mdp: MDP, values: Array) -> Array:
-    return mask_forbidden(mdp, mdp.rewards + mdp.discount * mdp.expect(values))
+    return mask_forbidden(mdp, mdp.rewards + mdp.discount * expect(mdp, values))
 
 
 def as_values(mdp: MDP, values: Any, argument: str) -> tuple[Array, Array]:

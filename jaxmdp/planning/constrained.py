@@ -1,13 +1,15 @@
 """The best reward within limits on expected discounted costs: a linear program over occupancies."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmdp.arrays import is_traced, unit_roundoff
-from jaxmdp.inputs import as_array, require_shape
+from jaxmdp._core.floats import unit_roundoff
+from jaxmdp._core.inputs import as_array, require_shape
+from jaxmdp._core.tracing import is_traced
+from jaxmdp._core.types import Labelled, Numbers
 from jaxmdp.models.labels import axes, by_label
 from jaxmdp.models.mdp import MDP, require_model
 from jaxmdp.planning.criteria.constrained import solve_by_mixing, solve_paying, solve_whole
@@ -43,7 +45,7 @@ class ConstrainedSolution(NamedTuple):
     error_bound: Array
 
 
-def solve_constrained(mdp: MDP, costs: Any, limits: Any) -> ConstrainedSolution:
+def solve_constrained(mdp: MDP, costs: Labelled, limits: Numbers) -> ConstrainedSolution:
     """The best policy whose expected discounted costs from `mdp.initial` stay within the limits.
 
     It runs SciPy's HiGHS on the host, so not under `jit`, `vmap` or `grad`. The discount must be below 1.

@@ -1,27 +1,31 @@
 """The exact value of a given policy."""
 
-from typing import Any
+from collections.abc import Callable
 
+from jax import Array
+
+from jaxmdp._core.types import Labelled, Policy, Scalar
 from jaxmdp.models.mdp import MDP, require_model
 from jaxmdp.models.policies import as_policy
 from jaxmdp.planning.engine.choice import Choice
 from jaxmdp.planning.engine.controls import Controls, as_temperature
 from jaxmdp.planning.engine.methods import PolicyStep
 from jaxmdp.planning.engine.solver import find_fixed_point
+from jaxmdp.planning.linear.choose import Evaluation
 from jaxmdp.planning.solution import Solution
 
 
 def evaluate(
     mdp: MDP,
-    policy: Any,
+    policy: Policy,
     *,
-    evaluation: str | None = None,
-    initial_values: Any = None,
-    temperature: Any = None,
-    tol: Any = None,
-    max_iterations: Any = None,
+    evaluation: Evaluation = None,
+    initial_values: Labelled | None = None,
+    temperature: Scalar | None = None,
+    tol: Scalar | None = None,
+    max_iterations: int | Array | None = None,
     strict: bool = True,
-    progress: Any = False,
+    progress: bool | Callable[[Solution], object] = False,
 ) -> Solution:
     """The values and Q-values of a policy: the solution of `V = r + discount * P V`.
 

@@ -7,11 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import compiled, computed_once, magnitude, unit_roundoff
-from jaxmdp.batching import when
-from jaxmdp.inputs import as_count
-from jaxmdp.memory import require_memory
+from jaxmdp._core.batching import when
+from jaxmdp._core.compiling import compiled
+from jaxmdp._core.floats import unit_roundoff
+from jaxmdp._core.inputs import as_count
+from jaxmdp._core.memory import require_memory
+from jaxmdp._core.reductions import magnitude
+from jaxmdp._core.types import Labelled, Scalar
+from jaxmdp._core.xla import computed_once
 from jaxmdp.models.mdp import MDP, require_model
+from jaxmdp.models.operators import backup_error, expect, reward_error
 from jaxmdp.planning.bellman import as_values, backup
 from jaxmdp.planning.engine.choice import Choice
 from jaxmdp.planning.engine.controls import Controls, admit, as_temperature
@@ -28,7 +33,12 @@ _SLACK = 1.01
 
 
 def solve_finite_horizon(
-    mdp: MDP, horizon: int, *, final_values: Any = None, temperature: Any = None, keep_q_values: bool = True
+    mdp: MDP,
+    horizon: int,
+    *,
+    final_values: Labelled | None = None,
+    temperature: Scalar | None = None,
+    keep_q_values: bool = True,
 ) -> Solution:
     """The optimal values `[H + 1, S]` and policy `[H, S]` over `H = horizon` steps. The discount may be 1.
 
@@ -95,17 +105,17 @@ def _error_bounds(mdp: MDP, choice: Choice, values: Array) -> Array:
     """Each stage adds its rounding to the discounted error of the next."""
     size, roundoff = magnitude(values), unit_roundoff(mdp.dtype)
     q_size, choice_error = choice.rounding(mdp, mdp.rewards, size)
-    each_stage = mdp.backup_error(size, q_size) + choice_error * q_size + mdp.reward_error.max()
+    each_stage = backup_error(mdp, size, q_size) + choice_error * q_size + reward_error(mdp).max()
     overall = _SLACK * each_stage * jnp.minimum(len(values) - 1, 1 / mdp.complement) + roundoff * size
 
     def stage(later_errors: Array, later: Array) -> tuple[Array, Array]:
-        q, inherited = backup(mdp, later), later_errors + 2 * mdp.backup_error(jnp.abs(later), 0.0)
+        q, inherited = backup(mdp, later), later_errors + 2 * backup_error(mdp, jnp.abs(later), 0.0)
         now = choice.values(mdp, q)
         # This backup may round differently from the one that made the values, so both roundings count.
-        own = 2 * mdp.backup_error(0.0, jnp.abs(jnp.where(mdp.allowed, q, 0)))
-        highest = (q - now[:, None]) + (own + mdp.expect(inherited) * mdp.discount)
+        own = 2 * backup_error(mdp, 0.0, jnp.abs(jnp.where(mdp.allowed, q, 0)))
+        highest = (q - now[:, None]) + (own + expect(mdp, inherited) * mdp.discount)
         errors = choice.values(mdp, highest) + 3 * choice_error * choice.rounding(mdp, q, now)[0]
-        errors = (1 + mdp.backup_error(1.0, 0.0)) * errors + mdp.reward_error
+        errors = (1 + backup_error(mdp, 1.0, 0.0)) * errors + reward_error(mdp)
         return errors, errors
 
     def by_state(_: Array) -> Array:

@@ -1,8 +1,11 @@
 """Modified policy iteration."""
 
-from typing import Any
+from collections.abc import Callable
 
-from jaxmdp.inputs import as_count
+from jax import Array
+
+from jaxmdp._core.inputs import as_count
+from jaxmdp._core.types import Labelled, Scalar
 from jaxmdp.models.mdp import MDP, require_model
 from jaxmdp.planning.engine.choice import Choice
 from jaxmdp.planning.engine.controls import Controls
@@ -15,11 +18,11 @@ def modified_policy_iteration(
     mdp: MDP,
     *,
     sweeps: int | None = None,
-    initial_values: Any = None,
-    tol: Any = None,
-    max_iterations: Any = None,
+    initial_values: Labelled | None = None,
+    tol: Scalar | None = None,
+    max_iterations: int | Array | None = None,
     strict: bool = True,
-    progress: Any = False,
+    progress: bool | Callable[[Solution], object] = False,
 ) -> Solution:
     """The optimal values and policy, by one backup and then some plain sweeps under its greedy policy, in turn.
 

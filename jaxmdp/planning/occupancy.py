@@ -6,11 +6,15 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import compiled, is_traced, stand_in, unit_roundoff
-from jaxmdp.batching import repeat
-from jaxmdp.inputs import require_choice
+from jaxmdp._core.batching import repeat
+from jaxmdp._core.compiling import compiled
+from jaxmdp._core.floats import unit_roundoff
+from jaxmdp._core.inputs import require_choice
+from jaxmdp._core.tracing import is_traced, stand_in
+from jaxmdp._core.types import Policy
 from jaxmdp.models.graph import can_reach, highest_successor, settle, undiscounted, with_loops_ended
 from jaxmdp.models.mdp import MDP, require_model
+from jaxmdp.models.operators import with_complement
 from jaxmdp.models.policies import as_policy
 from jaxmdp.planning.engine.choice import Choice, as_probabilities
 from jaxmdp.planning.engine.controls import Controls, admit
@@ -26,7 +30,7 @@ from jaxmdp.planning.solution import SolveError, Status
 _FEW_STEPS = 4
 
 
-def occupancy(mdp: MDP, policy: Any, *, evaluation: str | None = None) -> Array:
+def occupancy(mdp: MDP, policy: Policy, *, evaluation: Evaluation = None) -> Array:
     """The expected discounted visits `[S, A]` from `mdp.initial`: `sum_t discount**t P(s_t = s, a_t = a)`.
 
     They are 0 in terminal states. `(occupancy * mdp.rewards).sum()` is the policy's value at the start.
@@ -46,7 +50,7 @@ def occupancy(mdp: MDP, policy: Any, *, evaluation: str | None = None) -> Array:
     return _run(solver, mdp, policy, evaluation, "At a discount of 1, the policy must end from every state.")
 
 
-def stationary_distribution(mdp: MDP, policy: Any, *, evaluation: str | None = None) -> Array:
+def stationary_distribution(mdp: MDP, policy: Policy, *, evaluation: Evaluation = None) -> Array:
     """The long-run share of the time `[S]` that a policy spends in each state. The chain may be periodic.
 
     It ignores the discount. A terminal state takes no time, and restarts from `mdp.initial`.
@@ -116,7 +120,7 @@ def _occupancy(
 def _stationary(
     mdp: MDP, policy: Array, valid: Array, *, evaluation: Evaluation
 ) -> tuple[Array, Array, Array]:
-    mdp, _, controls = admit(mdp.with_complement(0), Choice(), Controls(valid=valid))
+    mdp, _, controls = admit(with_complement(mdp, 0), Choice(), Controls(valid=valid))
     system, states = System.of(mdp, policy, is_unpinned(mdp)), jnp.arange(mdp.num_states, dtype=jnp.int32)
     frozen, taken = lax.stop_gradient(mdp), as_probabilities(mdp, policy) > 0
     # Label each state with the highest that it can reach. The lowest label is a recurrent state.

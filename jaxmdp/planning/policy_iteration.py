@@ -1,30 +1,32 @@
 """Policy iteration."""
 
-from typing import Any
+from collections.abc import Callable
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from jaxmdp.inputs import as_count
+from jaxmdp._core.inputs import as_count
+from jaxmdp._core.types import Policy, Scalar
 from jaxmdp.models.mdp import MDP, require_model
 from jaxmdp.models.policies import as_policy
 from jaxmdp.planning.engine.choice import Choice
 from jaxmdp.planning.engine.controls import Controls
 from jaxmdp.planning.engine.methods import PolicyStep
 from jaxmdp.planning.engine.solver import find_fixed_point
+from jaxmdp.planning.linear.choose import Evaluation
 from jaxmdp.planning.solution import Solution
 
 
 def policy_iteration(
     mdp: MDP,
     *,
-    initial_policy: Any = None,
-    evaluation: str | None = None,
+    initial_policy: Policy | None = None,
+    evaluation: Evaluation = None,
     history: int = 0,
-    tol: Any = None,
-    max_iterations: Any = None,
+    tol: Scalar | None = None,
+    max_iterations: int | Array | None = None,
     strict: bool = True,
-    progress: Any = False,
+    progress: bool | Callable[[Solution], object] = False,
 ) -> Solution:
     """The optimal values and policy, by evaluating a policy and making it greedy, in turn.
 

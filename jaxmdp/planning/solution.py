@@ -4,7 +4,7 @@ import enum
 
 from jax import Array
 
-from jaxmdp.pytrees import pytree
+from jaxmdp._core.pytrees import pytree
 
 
 class Status(enum.IntEnum):

@@ -1,7 +1,10 @@
 """The solver that most users call."""
 
-from typing import Any
+from collections.abc import Callable
 
+from jax import Array
+
+from jaxmdp._core.types import Labelled, Scalar
 from jaxmdp.models.mdp import MDP, require_model
 from jaxmdp.planning.engine.choice import Choice
 from jaxmdp.planning.engine.controls import Controls, as_temperature
@@ -13,12 +16,12 @@ from jaxmdp.planning.solution import Solution
 def solve(
     mdp: MDP,
     *,
-    initial_values: Any = None,
-    temperature: Any = None,
-    tol: Any = None,
-    max_iterations: Any = None,
+    initial_values: Labelled | None = None,
+    temperature: Scalar | None = None,
+    tol: Scalar | None = None,
+    max_iterations: int | Array | None = None,
     strict: bool = True,
-    progress: Any = False,
+    progress: bool | Callable[[Solution], object] = False,
 ) -> Solution:
     """The optimal values and policy, within `error_bound`, by the fastest method for this model.
 

@@ -1,8 +1,11 @@
 """Value iteration."""
 
-from typing import Any
+from collections.abc import Callable
 
-from jaxmdp.inputs import as_count
+from jax import Array
+
+from jaxmdp._core.inputs import as_count
+from jaxmdp._core.types import Labelled, Scalar
 from jaxmdp.models.mdp import MDP, require_model
 from jaxmdp.planning.engine.choice import Choice
 from jaxmdp.planning.engine.controls import Controls
@@ -14,12 +17,12 @@ from jaxmdp.planning.solution import Solution
 def value_iteration(
     mdp: MDP,
     *,
-    initial_values: Any = None,
+    initial_values: Labelled | None = None,
     history: int = 0,
-    tol: Any = None,
-    max_iterations: Any = None,
+    tol: Scalar | None = None,
+    max_iterations: int | Array | None = None,
     strict: bool = True,
-    progress: Any = False,
+    progress: bool | Callable[[Solution], object] = False,
 ) -> Solution:
     """The optimal values and policy, by repeating `V <- max_a (r + discount * P V)`.
 

@@ -5,19 +5,26 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import Partial
 
-from jaxmdp.arrays import accurate_sum, compiled, is_traced, stand_in, take
+from jaxmdp._core.compiling import compiled
+from jaxmdp._core.indexing import take
+from jaxmdp._core.reductions import accurate_sum
+from jaxmdp._core.tracing import is_traced, stand_in
+from jaxmdp._core.types import Policy
 from jaxmdp.models.graph import with_ends
 from jaxmdp.models.mdp import MDP, require_model
+from jaxmdp.models.operators import with_complement
 from jaxmdp.models.policies import as_policy
 from jaxmdp.planning.engine.choice import Choice
 from jaxmdp.planning.engine.controls import Controls
 from jaxmdp.planning.engine.methods import PolicyStep
 from jaxmdp.planning.engine.solver import fixed_point_solver, run_solver
+from jaxmdp.planning.linear.choose import Evaluation
 from jaxmdp.planning.solution import Solution
 
 
-def return_variance(mdp: MDP, policy: Any, *, evaluation: str | None = None) -> Array:
+def return_variance(mdp: MDP, policy: Policy, *, evaluation: Evaluation = None) -> Array:
     """The variance `[S]` of the discounted return from each state (Sobel, 1982).
 
     It is the value, at the squared discount, of each step's own variance. Outcomes pay their own rewards, so
@@ -51,14 +58,16 @@ def _second_moments(mdp: MDP, mean: Solution) -> dict[str, Any]:
     """The fields of the model that pays the expected square of each step's temporal difference."""
     values = stand_in(mean.values, mean.converged, 0)
 
-    def spread(successors: Array, chances: Array, rewards: Array) -> Array:
-        returns = stand_in(rewards, chances > 0, 0) + mdp.discount * take(values, successors)
+    def spread(discounted: Array, successors: Array, chances: Array, rewards: Array) -> Array:
+        returns = stand_in(rewards, chances > 0, 0) + take(discounted, successors)
         return accurate_sum(chances * (returns - accurate_sum(chances * returns)[..., None]) ** 2)
 
     advantages = stand_in(mean.q_values - values[:, None], mdp.live & mean.converged, 0)
-    squared = mdp.with_complement(mdp.complement * (2 - mdp.complement))
+    squared = with_complement(mdp, mdp.complement * (2 - mdp.complement))
     return {
-        "rewards": jnp.where(mdp.live, mdp.storage.map_rows(spread) + advantages**2, 0),
+        "rewards": jnp.where(
+            mdp.live, mdp.storage.map_rows(Partial(spread, mdp.discount * values)) + advantages**2, 0
+        ),
         "discount": squared.discount,
         "discount_remainder": squared.discount_remainder,
         "cancellation": jnp.zeros_like(mdp.cancellation),

@@ -1,11 +1,10 @@
 """The engine replacement model of J. Rust, "Optimal replacement of GMC bus engines" (1987)."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
 import jaxmdp
+from jaxmdp._core.types import Numbers, Scalar
 
 # Rust's bus group 4: the months in which the mileage rose by 0, 1 and 2 bins.
 _INCREMENTS = tuple(months / 4292 for months in (1682, 2555, 55))
@@ -13,11 +12,11 @@ _INCREMENTS = tuple(months / 4292 for months in (1682, 2555, 55))
 
 def bus_engine(
     *,
-    replacement_cost: Any = 10.075,
-    maintenance_cost: Any = 2.293,
-    increments: Any = _INCREMENTS,
+    replacement_cost: Scalar = 10.075,
+    maintenance_cost: Scalar = 2.293,
+    increments: Numbers = _INCREMENTS,
     num_states: int = 90,
-    discount: Any = 0.9999,
+    discount: Scalar = 0.9999,
 ) -> "jaxmdp.MDP":
     """Each month, keep a bus's engine or replace it. The state is its mileage, in bins of 5,000.
 

@@ -1,13 +1,12 @@
 """The cliff of Sutton and Barto, "Reinforcement Learning: An Introduction", 2nd edition, Example 6.6."""
 
-from typing import Any
-
 import jaxmdp
+from jaxmdp._core.types import Scalar
 from jaxmdp.problems._gridworld import gridworld
 
 
 def cliff_walking(
-    *, step_reward: Any = -1.0, cliff_reward: Any = -100.0, discount: Any = 1.0
+    *, step_reward: Scalar = -1.0, cliff_reward: Scalar = -100.0, discount: Scalar = 1.0
 ) -> "jaxmdp.MDP":
     """A 4 x 12 `gridworld` whose start and goal lie at the two ends of a cliff.
 

@@ -1,20 +1,19 @@
 """The forest management example of the MDP toolboxes."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
 import jaxmdp
+from jaxmdp._core.types import Scalar
 
 
 def forest(
     *,
     num_states: int = 3,
-    wait_reward: Any = 4.0,
-    cut_reward: Any = 2.0,
-    fire_probability: Any = 0.1,
-    discount: Any = 0.9,
+    wait_reward: Scalar = 4.0,
+    cut_reward: Scalar = 2.0,
+    fire_probability: Scalar = 0.1,
+    discount: Scalar = 0.9,
 ) -> "jaxmdp.MDP":
     """The state is the forest's age. Cutting it, or a fire, sets that to 0.
 

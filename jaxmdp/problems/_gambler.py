@@ -1,15 +1,14 @@
 """The gambler of Sutton and Barto, "Reinforcement Learning: An Introduction", 2nd edition, Example 4.3."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 import jaxmdp
+from jaxmdp._core.types import Scalar
 
 
-def gambler(*, goal: int = 100, win_probability: Any = 0.4, discount: Any = 1.0) -> "jaxmdp.MDP":
+def gambler(*, goal: int = 100, win_probability: Scalar = 0.4, discount: Scalar = 1.0) -> "jaxmdp.MDP":
     """The state is the capital and the action the stake, from 1 up. Reaching the goal earns 1, and ruin 0.
 
     Examples:

@@ -1,14 +1,14 @@
 """Random sparse models."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 import jaxmdp
-from jaxmdp.compiling import compiled
+from jaxmdp._core.compiling import compiled
+from jaxmdp._core.types import Scalar
 
 
 def garnet(
@@ -17,8 +17,8 @@ def garnet(
     num_states: int = 100,
     num_actions: int = 4,
     num_successors: int = 5,
-    reward_scale: Any = 1.0,
-    discount: Any = 0.95,
+    reward_scale: Scalar = 1.0,
+    discount: Scalar = 0.95,
 ) -> "jaxmdp.MDP":
     """A random model in which each state and action has `num_successors` distinct successors.
 
@@ -51,7 +51,7 @@ def _draw(key: Array, shape: tuple[int, int, int]) -> "jaxmdp.MDP":
     def add_successor(k: Array, chosen: Array) -> Array:
         top = jnp.int32(num_states - count + k)
         draw = jax.random.randint(jax.random.fold_in(successor_key, k), shape[:2], 0, top + 1, jnp.int32)
-        return chosen.at[k].set(jnp.where((chosen == draw).any(0), top, draw))
+        return chosen.at[k].set(jnp.where((chosen == draw[None]).any(0), top, draw))
 
     successors = jax.lax.fori_loop(0, count, add_successor, jnp.full((count, *shape[:2]), -1, jnp.int32))
     weights = -jnp.log(jax.random.uniform(probability_key, shape, minval=1e-30))

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 import jaxmdp
+from jaxmdp._core.types import Scalar
 
 _WALL, _START, _CLIFF, _FLOOR = "#", "S", "C", ". "
 
@@ -16,11 +17,11 @@ _WALL, _START, _CLIFF, _FLOOR = "#", "S", "C", ". "
 def gridworld(
     text: str | Iterable[str],
     *,
-    slip: Any = None,
-    step_reward: Any = -1.0,
+    slip: Scalar | None = None,
+    step_reward: Scalar = -1.0,
     goals: Mapping[str, Any] | None = None,
-    cliff_reward: Any = -100.0,
-    discount: Any = 0.99,
+    cliff_reward: Scalar = -100.0,
+    discount: Scalar = 0.99,
 ) -> "jaxmdp.MDP":
     """Moves up, right, down and left. A move into a wall or off the map stays where it is.
 
@@ -52,7 +53,7 @@ def gridworld(
         "wall": cells == _WALL,
         "cliff": cells == _CLIFF,
         "bonus": sum(
-            (1.0 * reward * (cells == mark) for mark, reward in goals.items()), np.zeros(len(cells))
+            (reward * (1.0 * (cells == mark)) for mark, reward in goals.items()), np.zeros(len(cells))
         ),
         "restart": np.int32(starts.argmax()),
     }

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 import jaxmdp
-from jaxmdp.compiling import compiled
+from jaxmdp._core.compiling import compiled
+from jaxmdp._core.types import Scalar
 
 
 def perishable_inventory(
@@ -18,13 +19,13 @@ def perishable_inventory(
     issue: str = "lifo",
     max_order: int = 10,
     max_demand: int = 100,
-    demand_mean: Any = 4.0,
-    demand_variation: Any = 0.5,
-    order_cost: Any = 3.0,
-    shortage_cost: Any = 5.0,
-    waste_cost: Any = 7.0,
-    holding_cost: Any = 1.0,
-    discount: Any = 0.99,
+    demand_mean: Scalar = 4.0,
+    demand_variation: Scalar = 0.5,
+    order_cost: Scalar = 3.0,
+    shortage_cost: Scalar = 5.0,
+    waste_cost: Scalar = 7.0,
+    holding_cost: Scalar = 1.0,
+    discount: Scalar = 0.99,
 ) -> "jaxmdp.MDP":
     """Each day: order, serve demand from the opening stock, expire the oldest, age the rest, and receive.
 
@@ -71,6 +72,6 @@ def perishable_inventory(
 @functools.partial(compiled, static_argnums=2)
 def _rounded_gamma(mean: Array, variation: Array, cap: int) -> Array:
     # Differences of the upper tail keep the small probabilities accurate.
-    shape = 1.0 / variation**2
-    tails = jax.scipy.special.gammaincc(shape, (jnp.arange(cap) + 0.5) * shape / mean)
+    mean, shape = jnp.asarray(mean, float), 1.0 / jnp.asarray(variation, float) ** 2
+    tails = jax.scipy.special.gammaincc(shape, (jnp.arange(cap, dtype=float) + 0.5) * shape / mean)
     return -jnp.diff(tails, prepend=1.0, append=0.0)

@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 
 import jaxmdp
-from jaxmdp.compiling import compiled
+from jaxmdp._core.compiling import compiled
+from jaxmdp._core.types import Numbers, Scalar
 
 
 @compiled
@@ -28,13 +29,13 @@ def _week(
 def retail_store(
     *,
     capacity: int = 15,
-    delivery_cost: Any = 0.8,
-    unit_cost: Any = 0.5,
-    holding_cost: Any = 0.3,
-    price: Any = 1.0,
-    demand_rate: Any = 0.1,
-    demand: Any = None,
-    discount: Any = 0.98,
+    delivery_cost: Scalar = 0.8,
+    unit_cost: Scalar = 0.5,
+    holding_cost: Scalar = 0.3,
+    price: Scalar = 1.0,
+    demand_rate: Scalar = 0.1,
+    demand: Numbers | None = None,
+    discount: Scalar = 0.98,
 ) -> "jaxmdp.MDP":
     """A store that orders stock each week. The state is the stock, the action the order, and it starts full.
 
@@ -76,6 +77,6 @@ def retail_store(
 
 def _geometric(rate: Any, capacity: int) -> Any:
     # Plain operators keep a concrete rate in float64 numpy, and a traced one in JAX.
-    units = np.arange(capacity + 1)
-    below = units < capacity
-    return (1.0 - rate) ** units * (rate * below + ~below)
+    units = np.arange(capacity + 1.0)
+    below = 1.0 * (units < capacity)
+    return (1.0 - rate) ** units * (rate * below + (1 - below))

@@ -1,23 +1,22 @@
 """Two queues in series, which mix slowly."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
 import jaxmdp
+from jaxmdp._core.types import Scalar
 
 
 def tandem_queue(
     *,
     size: int = 30,
-    arrival_rate: Any = 0.25,
-    slow_rate: Any = 0.1,
-    fast_rate: Any = 0.3,
-    fast_cost: Any = 3.0,
-    first_holding_cost: Any = 1.0,
-    second_holding_cost: Any = 2.0,
-    discount: Any = 0.999,
+    arrival_rate: Scalar = 0.25,
+    slow_rate: Scalar = 0.1,
+    fast_rate: Scalar = 0.3,
+    fast_cost: Scalar = 3.0,
+    first_holding_cost: Scalar = 1.0,
+    second_holding_cost: Scalar = 2.0,
+    discount: Scalar = 0.999,
 ) -> "jaxmdp.MDP":
     """Jobs pass through two servers. In each step a job arrives, or one server finishes one, or nothing happens.
 

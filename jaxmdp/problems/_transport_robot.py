@@ -1,10 +1,9 @@
 """The transport robot of F. S. Melo, "Reinforcement learning: Examples and proofs"."""
 
-from typing import Any
-
 import numpy as np
 
 import jaxmdp
+from jaxmdp._core.types import Scalar
 
 _ACTIONS = ("Left", "Right", "Load", "Unload")
 # Where each action leads. A state is a position, unloaded (U) or loaded (L).
@@ -18,7 +17,7 @@ _MOVES = {
 }
 
 
-def transport_robot(*, discount: Any = 0.95) -> "jaxmdp.MDP":
+def transport_robot(*, discount: Scalar = 0.95) -> "jaxmdp.MDP":
     """A robot that loads at position 1 and earns 10 for unloading at position 3.
 
     Examples:

@@ -7,12 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxmdp._core.compiling import compiled
+
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _KEY_PARITY = np.uint32(0x1BD11BDA)
 # 2**32 over the golden ratio.
 _GOLDEN = np.uint32(0x9E3779B9)
 # Compiling this cuts the cost of a call to a fifth.
-_key_data = jax.jit(jax.random.key_data)
+_key_data = compiled(jax.random.key_data)
 
 
 def is_typed_key(x: Any) -> bool:

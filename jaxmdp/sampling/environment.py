@@ -8,14 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmdp.arrays import is_traced, lookup, take
+from jaxmdp._core.indexing import lookup, take
+from jaxmdp._core.pytrees import pytree, static
+from jaxmdp._core.tracing import is_traced
 from jaxmdp.models.categorical import Categorical, categorical
 from jaxmdp.models.graph import with_ends
 from jaxmdp.models.mdp import MDP
 from jaxmdp.models.options import as_start
 from jaxmdp.models.policies import Policies
-from jaxmdp.models.storage import Sampler
-from jaxmdp.pytrees import pytree, static
+from jaxmdp.models.storage.base import Sampler
 
 T = TypeVar("T")
 

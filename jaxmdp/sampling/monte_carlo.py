@@ -8,18 +8,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import compiled, is_traced, kahan_add, magnitude, on_cpu, pick
-from jaxmdp.inputs import as_count
+from jaxmdp._core import hardware
+from jaxmdp._core.compiling import compiled
+from jaxmdp._core.floats import kahan_add
+from jaxmdp._core.hardware import on_cpu
+from jaxmdp._core.indexing import pick
+from jaxmdp._core.inputs import as_count
+from jaxmdp._core.reductions import magnitude
+from jaxmdp._core.tracing import is_traced
+from jaxmdp._core.types import Keys, Policy, Start
 from jaxmdp.models.checks import Fault, checked
 from jaxmdp.models.graph import can_reach, undiscounted
 from jaxmdp.models.mdp import MDP, require_model
 from jaxmdp.models.policies import as_policies, check_each
 from jaxmdp.sampling.draws import as_key_data, stream, threefry
 from jaxmdp.sampling.environment import Environment, PolicySampler, for_each_key, require_finite, starting_at
-from jaxmdp.sampling.types import Keys, Policy, Start
 
-# Episodes that run side by side: few enough for a CPU's cache, or enough to fill a GPU.
-_CPU_BATCH, _GPU_BATCH = 2**13, 2**20
 # The rewards of this many steps are summed plainly, and only their sum pays for compensated addition.
 _BLOCK = 16
 # The first keeps step numbers within int32. The second stops an undiscounted episode that does not end.
@@ -130,7 +134,7 @@ def _estimate(
         valid &= (needed > 0) & (needed <= _LONGEST_HORIZON)
         horizon = jnp.where(valid, needed, 0).astype(jnp.int32)
 
-    num_batches = -(-num_episodes // (_CPU_BATCH if on_cpu() else _GPU_BATCH))
+    num_batches = -(-num_episodes // (hardware.CPU_EPISODES if on_cpu() else hardware.GPU_EPISODES))
     batch_size = -(-num_episodes // num_batches)
 
     @functools.partial(jnp.vectorize, signature="(k)->(),(),()")

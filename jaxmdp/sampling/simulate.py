@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import compiled
-from jaxmdp.inputs import as_count
-from jaxmdp.memory import require_memory
+from jaxmdp._core.compiling import compiled
+from jaxmdp._core.inputs import as_count
+from jaxmdp._core.memory import require_memory
+from jaxmdp._core.types import Keys, Policy, Start
 from jaxmdp.models.mdp import MDP, require_model
 from jaxmdp.models.policies import as_policies
 from jaxmdp.sampling.draws import as_key_data, stream, threefry
 from jaxmdp.sampling.environment import Environment, PolicySampler, for_each_key, require_finite, starting_at
-from jaxmdp.sampling.types import Keys, Policy, Start
 
 
 class Trajectory(NamedTuple):

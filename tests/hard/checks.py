@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxmdp
+from jaxmdp.models.operators import with_rewards
 from tests.hard import models
 from tests.hard.exact import Chain, Exact
 
@@ -175,7 +176,7 @@ def _slopes(mdp, policy, weights):
     """The values are linear in the rewards. Both modes differentiate them along the rewards themselves."""
 
     def values(scales):
-        return jaxmdp.evaluate(mdp.paying(scales[:, None] * mdp.rewards), policy).values
+        return jaxmdp.evaluate(with_rewards(mdp, scales[:, None] * mdp.rewards), policy).values
 
     found, linear = jax.linearize(values, jnp.ones_like(weights))
     return found, linear(jnp.ones_like(weights)), jax.linear_transpose(linear, weights)(weights)[0]

@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 
 import jaxmdp
-from jaxmdp.models import event_storage
+from jaxmdp.models.storage import events as event_storage
 
 ACTIONS, OUTCOMES = 3, 3
 

@@ -5,7 +5,7 @@ import itertools
 import multiprocessing
 import sys
 
-from jaxmdp.memory import cores
+from jaxmdp._core.memory import cores
 from tests.hard import checks
 from tests.hard.models import Setting
 

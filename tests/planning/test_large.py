@@ -7,7 +7,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxmdp
-from jaxmdp.models import dynamics, event_storage
+from jaxmdp._core import hardware
+from jaxmdp.models.storage import events as event_storage
 from tests import reference
 from tests.support import KEY, assert_within_bound, random_policy, random_problem, ring
 
@@ -42,7 +43,7 @@ def test_shared_probabilities_are_streamed_and_unlikely_events_skipped(keeps_pol
 def test_the_bound_covers_the_events_that_a_tolerance_skips(float64, monkeypatch):
     """State 0 earns nothing, and only a rare event leads to state 1, which earns for ever."""
     monkeypatch.setattr(event_storage, "_MAX_TABLE", 0)
-    monkeypatch.setattr(dynamics, "_CPU_MIN_OUTCOMES", 1)
+    monkeypatch.setattr(hardware, "CPU_MIN_OUTCOMES", 1)
     for rare in (1e-6, 5e-5, 1e-2):
         mdp = jaxmdp.from_events(
             lambda _, state, action, event: (state | (event == 6), 1.0 * state),

@@ -2,11 +2,12 @@
 
 import itertools
 from collections.abc import Mapping
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 
-from jaxmdp.inputs import as_flags
+from jaxmdp._core.inputs import as_flags
+from jaxmdp._core.types import ModelOptions, Scalar
 from jaxmdp.models.importers.outcomes import Outcomes, host_indices, listed_pairs, with_end_state
 from jaxmdp.models.importers.wrappers import items, unwrap
 from jaxmdp.models.mdp import MDP
@@ -14,7 +15,7 @@ from jaxmdp.models.options import as_terminal, model_axes
 from jaxmdp.models.ragged import require_pairs
 
 
-def from_gymnasium(env_or_table: Any, discount: Any, **options: Any) -> MDP:
+def from_gymnasium(env_or_table: object, discount: Scalar, **options: Unpack[ModelOptions]) -> MDP:
     """A model from an environment such as FrozenLake, Taxi or CliffWalking, or from its table `P`.
 
     `P[state][action]` lists `(probability, next_state, reward, terminated)`. The states keep their indices.
@@ -55,8 +56,9 @@ def from_gymnasium(env_or_table: Any, discount: Any, **options: Any) -> MDP:
     options.setdefault("allowed", allowed)
     empty = ~allowed.any(1) & ~np.isin(np.arange(shape[0]), entered)
     if empty.any():
-        options["state_names"], options["action_names"] = (axis.names for axis in model_axes(shape, options))
-        given = as_terminal(options.get("terminal"), shape[0], options["state_names"])
+        names = [axis.names for axis in model_axes(shape, options)]
+        options["state_names"], options["action_names"] = names
+        given = as_terminal(options.get("terminal"), shape[0], names[0])
         options["terminal"] = empty if given is None else empty | given
     return with_end_state(
         Outcomes(pairs, successors, probabilities, rewards), ends, shape, discount, **options

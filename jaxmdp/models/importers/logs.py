@@ -1,10 +1,11 @@
 """A model estimated from logged transitions."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 import numpy as np
 
-from jaxmdp.inputs import as_array, as_count, as_flags, require_choice, require_shape
+from jaxmdp._core.inputs import as_array, as_count, as_flags, require_choice, require_shape
+from jaxmdp._core.types import ModelOptions, Numbers, Scalar
 from jaxmdp.models.checks import Names, label
 from jaxmdp.models.importers.outcomes import Outcomes, from_rows, host_indices
 from jaxmdp.models.labels import Axis, resolve_names, resolve_numbers
@@ -14,17 +15,17 @@ from jaxmdp.models.ragged import require_pairs
 
 
 def from_transitions(
-    states: Any,
-    actions: Any,
-    rewards: Any,
-    next_states: Any,
-    discount: Any,
+    states: Numbers,
+    actions: Numbers,
+    rewards: Numbers,
+    next_states: Numbers,
+    discount: Scalar,
     *,
-    done: Any = None,
+    done: Numbers | None = None,
     num_states: int | None = None,
     num_actions: int | None = None,
     unexplored: Literal["refuse", "drop", "terminal"] = "refuse",
-    **options: Any,
+    **options: Unpack[ModelOptions],
 ) -> MDP:
     """The maximum-likelihood model of a log: each successor's observed frequency, and its mean reward.
 
@@ -78,8 +79,8 @@ def from_transitions(
         x[kept] for x in (pairs, successors, counts, np.bincount(outcome, rewards))
     )
     outcomes = Outcomes(pairs, successors, counts / np.bincount(pairs, counts)[pairs], totals / counts)
-    options |= {"state_names": state_names, "action_names": action_names}
-    return from_rows(outcomes, successors == shape[0], shape, discount, terminal, **options)
+    named: Any = options | {"state_names": state_names, "action_names": action_names}
+    return from_rows(outcomes, successors == shape[0], shape, discount, terminal, **named)
 
 
 def _size_and_names(size: int | None, names: Any, kind: str) -> tuple[int | None, Names]:

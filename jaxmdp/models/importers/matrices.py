@@ -1,12 +1,14 @@
 """SciPy's sparse matrices, and the arguments of pymdptoolbox and QuantEcon."""
 
+import typing
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol, Unpack
 
 import numpy as np
 
-from jaxmdp.arrays import is_traced
-from jaxmdp.inputs import as_array, require_shape
+from jaxmdp._core.inputs import as_array, require_shape
+from jaxmdp._core.tracing import is_traced
+from jaxmdp._core.types import Matrices, ModelOptions, Numbers, Scalar
 from jaxmdp.models.checks import label
 from jaxmdp.models.dense import dense
 from jaxmdp.models.importers.outcomes import Outcomes, host_indices, with_end_state
@@ -19,7 +21,19 @@ from jaxmdp.models.ragged import BYTES_TO_BUILD, from_outcomes, require_pairs
 _WASTEFUL_BYTES, _WASTEFUL_RATIO = 2**30, 16
 
 
-def from_scipy(transitions: Any, rewards: Any, discount: Any, **options: Any) -> MDP:
+class DiscreteDP(Protocol):
+    """QuantEcon's model."""
+
+    R: np.ndarray
+    Q: Matrices
+    beta: float
+    s_indices: np.ndarray | None
+    a_indices: np.ndarray | None
+
+
+def from_scipy(
+    transitions: Matrices, rewards: Matrices, discount: Scalar, **options: Unpack[ModelOptions]
+) -> MDP:
     """A sparse model from SciPy sparse matrices, in any format.
 
     Args:
@@ -33,7 +47,10 @@ def from_scipy(transitions: Any, rewards: Any, discount: Any, **options: Any) ->
         >>> jaxmdp.from_scipy([scipy.sparse.eye(3), np.full((3, 3), 1 / 3)], np.ones((3, 2)), 0.9)
         MDP(sparse, 3 states, 2 actions, discount 0.9, float32)
     """
-    transitions, rewards, options = _in_order(transitions, rewards, options)
+    return _from_matrices(*_in_order(transitions, rewards, options), discount)
+
+
+def _from_matrices(transitions: Any, rewards: Any, options: Any, discount: Scalar) -> MDP:
     matrix = _by_pair(transitions, "transitions").tocoo()
     shape = matrix.shape[1], matrix.shape[0] // matrix.shape[1]
     by_outcome = _holds_sparse(rewards) or np.ndim(rewards) == 3
@@ -48,7 +65,9 @@ def from_scipy(transitions: Any, rewards: Any, discount: Any, **options: Any) ->
     return from_outcomes(matrix.row, matrix.col, matrix.data, rewards, shape, discount, **options)
 
 
-def from_mdptoolbox(transitions: Any, reward: Any, discount: Any, **options: Any) -> MDP:
+def from_mdptoolbox(
+    transitions: Matrices, reward: Matrices, discount: Scalar, **options: Unpack[ModelOptions]
+) -> MDP:
     """A model from the arguments of pymdptoolbox's solvers.
 
     Args:
@@ -61,7 +80,10 @@ def from_mdptoolbox(transitions: Any, reward: Any, discount: Any, **options: Any
         >>> jaxmdp.from_mdptoolbox(np.full((3, 2, 2), 0.5), [1, 2], 0.9)
         MDP(dense, 2 states, 3 actions, discount 0.9, float32)
     """
-    transitions, reward, options = _in_order(transitions, reward, options)
+    return _from_toolbox(*_in_order(transitions, reward, options), discount)
+
+
+def _from_toolbox(transitions: Any, reward: Any, options: Any, discount: Scalar) -> MDP:
     if not _holds_sparse(reward) and np.ndim(reward) == 1:
         by_state = as_array(reward, "reward")
         reward = by_state[:, None].repeat(len(transitions), 1)
@@ -74,13 +96,15 @@ def from_mdptoolbox(transitions: Any, reward: Any, discount: Any, **options: Any
                 "rewards [S, A], of which a terminal state earns none."
             )
         if terminal is not None and np.asarray(by_state)[np.asarray(terminal)].any():
-            return _paying_at_ends(transitions, np.asarray(by_state), np.asarray(terminal), discount, options)
+            return _with_terminal_rewards(
+                transitions, np.asarray(by_state), np.asarray(terminal), discount, options
+            )
     if _holds_sparse(transitions) or _holds_sparse(reward):
         return from_scipy(list(transitions), reward, discount, **options)
     return dense(transitions, reward, discount, layout="action,state,next", **options)
 
 
-def _paying_at_ends(
+def _with_terminal_rewards(
     transitions: Any, rewards: np.ndarray, last: np.ndarray, discount: Any, options: dict[str, Any]
 ) -> MDP:
     """The states marked in `last` pay their own reward, and then the episode ends."""
@@ -100,14 +124,14 @@ def _paying_at_ends(
 
 
 def from_quantecon(
-    R: Any,
-    Q: Any = None,
-    beta: Any = None,
-    s_indices: Any = None,
-    a_indices: Any = None,
+    R: Numbers | DiscreteDP,
+    Q: Matrices | None = None,
+    beta: Scalar | None = None,
+    s_indices: Numbers | None = None,
+    a_indices: Numbers | None = None,
     *,
     renumber_actions: bool | None = None,
-    **options: Any,
+    **options: Unpack[ModelOptions],
 ) -> MDP:
     """A model from a QuantEcon `DiscreteDP`, or from its arguments in either formulation.
 
@@ -124,15 +148,17 @@ def from_quantecon(
         MDP(sparse, 2 states, 2 actions, discount 0.95, 1 forbidden, float32)
     """
     if Q is None:
-        arguments = R.R, R.Q, R.beta if beta is None else beta, R.s_indices, R.a_indices
+        model = typing.cast(DiscreteDP, R)
+        arguments = model.R, model.Q, model.beta if beta is None else beta, model.s_indices, model.a_indices
         return from_quantecon(*arguments, renumber_actions=renumber_actions, **options)
-    if not _is_sparse(Q) and np.ndim(Q) == 3:
+    table: Any = Q
+    if not _is_sparse(table) and np.ndim(table) == 3:
         if s_indices is not None or a_indices is not None or renumber_actions:
             raise ValueError(
                 "Q has shape [S, A, S], so it takes no s_indices, a_indices or renumber_actions."
             )
-        options = read_labels(options | {"rewards": R}, np.shape(Q))
-        return dense(Q, discount=beta, **options)
+        named: Any = {"rewards": R, "discount": beta, **options}
+        return dense(table, **named)
     if s_indices is None or a_indices is None:
         raise ValueError("Q has a row for each pair, so pass s_indices and a_indices.")
     matrix, given = _as_matrix(Q).tocoo(), np.asarray(as_array(R, "R"), float)
@@ -176,7 +202,7 @@ def _ranks(states: np.ndarray, actions: np.ndarray) -> np.ndarray:
     return ranks
 
 
-def _in_order(transitions: Any, rewards: Any, options: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+def _in_order(transitions: Any, rewards: Any, options: Any) -> tuple[Any, Any, Any]:
     """The arguments without dicts and pandas objects. Their labels name the actions and the states, if nothing does."""
     transitions, rewards = (list(x) if _is_sequence(x) else x for x in (transitions, rewards))
     if _is_sparse(transitions):

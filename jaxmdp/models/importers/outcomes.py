@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxmdp.inputs import as_array, as_floats
+from jaxmdp._core.inputs import as_array, as_floats
 from jaxmdp.models.checks import Names, label
 from jaxmdp.models.labels import by_label, resolve_numbers
 from jaxmdp.models.mdp import MDP

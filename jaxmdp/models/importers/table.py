@@ -1,14 +1,16 @@
 """A table with one row for each outcome."""
 
 import re
+import typing
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from jaxmdp.inputs import as_flags
+from jaxmdp._core.inputs import as_flags
+from jaxmdp._core.types import Labels, Scalar, Start, States
 from jaxmdp.models.importers.outcomes import Outcomes, from_rows
 from jaxmdp.models.labels import Label, as_label, is_blank, is_labelled, is_pandas
 from jaxmdp.models.mdp import MDP
@@ -20,6 +22,14 @@ _END_COLUMNS = ("done", "terminated")
 _SEPARATORS = ";\t|, "
 # Integers with more gaps than this are labels, such as part numbers, and not indices.
 _SPARSEST = 10
+
+
+class Table(Protocol):
+    """A DataFrame, or a dict of columns."""
+
+    def keys(self) -> Iterable[object]: ...
+
+    def __getitem__(self, heading: Any, /) -> object: ...
 
 
 class _Column(NamedTuple):
@@ -71,14 +81,14 @@ class _Column(NamedTuple):
 
 
 def from_table(
-    table: Any,
-    discount: Any,
+    table: Table,
+    discount: Scalar,
     *,
     columns: Mapping[str, Any] | None = None,
-    terminal: Any = None,
-    initial: Any = None,
-    state_names: Sequence[Any] | None = None,
-    action_names: Sequence[Any] | None = None,
+    terminal: States = None,
+    initial: Start = None,
+    state_names: Labels = None,
+    action_names: Labels = None,
 ) -> MDP:
     """A sparse model from a pandas DataFrame, or a dict of columns, whose rows may come in any order.
 
@@ -148,8 +158,11 @@ def from_table(
     ended = np.isin(np.arange(num_states), [states[label] for label in ends])
     if np.isscalar(initial) and state_labels:
         initial = str(as_label(initial))
-    elif is_labelled(initial) and state_labels and set(map(as_label, initial.keys())) <= states.keys():
-        initial = {str(as_label(label)): share for label, share in initial.items()}
+    elif is_labelled(initial) and state_labels:
+        shares = {as_label(label): share for label, share in typing.cast(Any, initial).items()}
+        initial = (
+            {str(label): x for label, x in shares.items()} if shares.keys() <= states.keys() else initial
+        )
     options = {"initial": initial, "state_names": state_labels, "action_names": action_labels}
     return from_rows(outcomes, np.zeros(len(origin), bool), shape, discount, ended, **options)
 
@@ -252,7 +265,7 @@ def _refuse_misspellings(labels: set[Label], argument: str) -> None:
 
 
 def _number(
-    labels: set[Label], order: Sequence[Any] | None, argument: str
+    labels: set[Label], order: Labels, argument: str
 ) -> tuple[dict[Label, int], int, tuple[str, ...] | None]:
     """Each label's index, how many indices there are, and their names if they have any."""
     whole = [label for label in labels if isinstance(label, int)]

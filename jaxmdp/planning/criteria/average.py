@@ -11,12 +11,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmdp.arrays import magnitude, maxima, pick, unit_roundoff
-from jaxmdp.batching import when
+from jaxmdp._core.batching import when
+from jaxmdp._core.floats import unit_roundoff
+from jaxmdp._core.indexing import pick
+from jaxmdp._core.reductions import magnitude
+from jaxmdp._core.xla import maxima
 from jaxmdp.models.graph import can_reach
 from jaxmdp.models.mdp import MDP
+from jaxmdp.models.operators import reward_error, with_complement, with_rewards
 from jaxmdp.planning.engine.centred import ROUND_UP, Centred
-from jaxmdp.planning.engine.certificate import Start, solve_and_certify
+from jaxmdp.planning.engine.certificate import Setup, solve_and_certify
 from jaxmdp.planning.engine.choice import Choice
 from jaxmdp.planning.engine.compensated import Criterion
 from jaxmdp.planning.engine.controls import Controls
@@ -43,7 +47,7 @@ class _Average(Criterion):
 
     def fault(self, mdp: MDP, choice: Choice, old: Iterate, new: Iterate) -> Array:
         def look_for_classes(fault: Array) -> Array:
-            doubt = new.rounding + mdp.reward_error
+            doubt = new.rounding + reward_error(mdp)
             least, most = new.backed_up - doubt, new.backed_up + doubt
             above, below = maxima(least, -most)
             high, low = least > above / 2 - below / 2, most < above / 2 - below / 2
@@ -79,8 +83,8 @@ class ImplicitStep:
         lower = jnp.maximum(complement / 10, 1e4 * roundoff**2 if can_eliminate else least)
         complement = jnp.where(iterate.spread > last_spread / 10, lower, complement)
         stuck = can_eliminate and complement < least
-        shaped = mdp.with_complement(jnp.maximum(complement, least))
-        shaped = shaped.paying(jnp.where(mdp.live, shaped_rewards(iterate), 0))
+        shaped = with_complement(mdp, jnp.maximum(complement, least))
+        shaped = with_rewards(shaped, jnp.where(mdp.live, shaped_rewards(iterate), 0))
         tol = jnp.maximum(iterate.spread * _INNER_REDUCTION, iterate.target / 2) / shaped.complement
         inner = Centred.of(shaped, backup.choice, tol)
         found = run(
@@ -92,7 +96,7 @@ class ImplicitStep:
         )
 
         def evaluate_exactly(_: Array) -> Array:
-            system = System.of(mdp.with_complement(complement), iterate.policy, is_unpinned(mdp))
+            system = System.of(with_complement(mdp, complement), iterate.policy, is_unpinned(mdp))
             return gth.solve(dataclasses.replace(system, complement=complement), iterate.residual)
 
         correction = when(stuck, evaluate_exactly, found.iterate.backed_up)
@@ -109,7 +113,7 @@ def search(mdp: MDP, choice: Choice, controls: Controls) -> Outcome:
     def worth_tightening(found: Iterate, excess: Array) -> Array:
         return found.settled & (excess.max() > (LOOSE_BOUND * jnp.abs(found.gain) if tol is None else tol))
 
-    first = Start(controls.start_or_zeros(mdp), None, floor, 0, controls.limit(_DEFAULT_ITERATIONS))
+    first = Setup(controls.start_or_zeros(mdp), None, floor, 0, controls.limit(_DEFAULT_ITERATIONS))
     certified = solve_and_certify(
         mdp, choice, _Average(), ImplicitStep(), first, worth_tightening=worth_tightening
     )

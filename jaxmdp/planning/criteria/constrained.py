@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmdp.arrays import unit_roundoff
+from jaxmdp._core.floats import unit_roundoff
 from jaxmdp.models.mdp import MDP
+from jaxmdp.models.operators import with_rewards
 from jaxmdp.planning.occupancy import occupancy
 from jaxmdp.planning.solution import Solution, SolveError
 from jaxmdp.planning.solve import solve
@@ -25,7 +26,7 @@ Answer = tuple[np.ndarray, np.ndarray]
 
 
 def solve_paying(mdp: MDP, rewards: np.ndarray) -> Solution:
-    return solve(mdp.paying(jnp.asarray(rewards, mdp.dtype)))
+    return solve(with_rewards(mdp, jnp.asarray(rewards, mdp.dtype)))
 
 
 def solve_whole(mdp: MDP, tables: np.ndarray, limits: np.ndarray) -> Answer | None:

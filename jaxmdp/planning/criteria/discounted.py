@@ -3,11 +3,11 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmdp.arrays import magnitude
-from jaxmdp.batching import repeat, when
+from jaxmdp._core.batching import repeat, when
+from jaxmdp._core.reductions import magnitude
 from jaxmdp.models.mdp import MDP
 from jaxmdp.planning.engine.centred import Centred
-from jaxmdp.planning.engine.certificate import Start, conclude, solve_and_certify
+from jaxmdp.planning.engine.certificate import Setup, conclude, solve_and_certify
 from jaxmdp.planning.engine.choice import Choice
 from jaxmdp.planning.engine.compensated import Criterion
 from jaxmdp.planning.engine.loop import Iterate, Method, run
@@ -69,7 +69,7 @@ def refine(
     # The bound pays for the residual, for the margin and for an action nearly as good: under 8 residuals in all.
     floor = 0.0 if tol is None else tol * mdp.complement / 8
     certified = solve_and_certify(
-        mdp, choice, Criterion(), finishing(method), Start(start, None, floor, done, limit)
+        mdp, choice, Criterion(), finishing(method), Setup(start, None, floor, done, limit)
     )
     errors = certified.errors + jnp.maximum(certified.excess.max(), 0) / mdp.complement
     return conclude(mdp, choice, certified, errors, tol)

@@ -8,13 +8,16 @@ import math
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.tree_util import Partial
 
-from jaxmdp.arrays import magnitude, pick, row_argmax, take
-from jaxmdp.batching import select, when
+from jaxmdp._core.batching import select, when
+from jaxmdp._core.indexing import pick, take
+from jaxmdp._core.reductions import magnitude, row_argmax
 from jaxmdp.models.graph import can_reach, ending_policy
 from jaxmdp.models.mdp import MDP
+from jaxmdp.models.operators import expect, reward_error
 from jaxmdp.planning.engine.centred import ROUND_UP, Centred
-from jaxmdp.planning.engine.certificate import Start, conclude, solve_and_certify
+from jaxmdp.planning.engine.certificate import Setup, conclude, solve_and_certify
 from jaxmdp.planning.engine.choice import Choice, as_probabilities
 from jaxmdp.planning.engine.compensated import Criterion, add, advantages
 from jaxmdp.planning.engine.loop import Iterate, Method, run
@@ -79,7 +82,7 @@ def search(
     else:
         policy, can_end = choice.policy, can_reach(mdp, choice.policy, mdp.terminal)
 
-    first = Start(values, policy, 0.0, iterations, jnp.where(can_end.all(), limit, 0))
+    first = Setup(values, policy, 0.0, iterations, jnp.where(can_end.all(), limit, 0))
     certified = solve_and_certify(mdp, choice, _Total(), finishing(method), first, policy_only=True)
     found = certified.progress.iterate
     errors = jnp.where((certified.excess <= 0).all(), certified.errors, jnp.inf)
@@ -117,12 +120,12 @@ def _ceiling(mdp: MDP, found: Iterate, errors: Array, limit: Array) -> tuple[Arr
     ) -> tuple[tuple[Array, Array], Array, Array]:
         ceiling = carry[0]
         q, rounding = advantages(mdp, mdp.rewards, *ceiling, resolution)
-        excess = jnp.where(mdp.live, q + rounding + mdp.reward_error[:, None], -jnp.inf)
+        excess = jnp.where(mdp.live, q + rounding + reward_error(mdp)[:, None], -jnp.inf)
         raised = when((excess > 0).any(), lambda _: _raised(mdp, ceiling, excess, rounding), ceiling)
         return raised, ((raised[0] == ceiling[0]) & (raised[1] == ceiling[1])).all(), carry[2] + 1
 
     # The errors bound those of the policy's exact values, so a gain beyond them is real.
-    doubt = found.errors + (errors + mdp.reward_error)[:, None] + ROUND_UP * mdp.expect(errors)
+    doubt = found.errors + (errors + reward_error(mdp))[:, None] + ROUND_UP * expect(mdp, errors)
     best = row_argmax(found.q - doubt)
     gains = known & found.settled & ~mdp.terminal & (pick(found.q - doubt, best) > 0)
 
@@ -142,12 +145,14 @@ def _raised(mdp: MDP, ceiling: tuple[Array, Array], excess: Array, rounding: Arr
     than its best successor, exactly, so a state rises no further than that."""
     high, low = ceiling
 
-    def best_successor(successors: Array, chances: Array, rewards: Array) -> tuple[Array, Array]:
+    def best_successor(
+        high: Array, low: Array, successors: Array, chances: Array, rewards: Array
+    ) -> tuple[Array, Array]:
         highs = jnp.where(chances > 0, jnp.where(rewards <= 0, take(high, successors), jnp.inf), -jnp.inf)
         best = highs.max(-1)
         return best, jnp.where(highs == best[..., None], take(low, successors), -jnp.inf).max(-1)
 
-    cap = mdp.storage.map_rows(best_successor)
+    cap = mdp.storage.map_rows(Partial(best_successor, high, low))
     room = (cap[0] - high[:, None]) + (cap[1] - low[:, None])
     # Overshooting by two roundings leaves the next sweep some room.
     wish = jnp.where(excess > 0, excess + 2 * rounding, 0)

@@ -11,8 +11,11 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmdp.arrays import magnitude, maxima, unit_roundoff
+from jaxmdp._core.floats import unit_roundoff
+from jaxmdp._core.reductions import magnitude
+from jaxmdp._core.xla import maxima
 from jaxmdp.models.mdp import MDP
+from jaxmdp.models.operators import backup_error, reward_error, without_rare_events
 from jaxmdp.planning.bellman import backup, mask_forbidden
 from jaxmdp.planning.engine.choice import Choice
 from jaxmdp.planning.engine.loop import Iterate
@@ -31,11 +34,11 @@ class Centred:
     mdp: MDP
     choice: Choice
     tol: Array | None
-    reward_error: Array
+    worst_reward_error: Array
 
     @classmethod
     def of(cls, mdp: MDP, choice: Choice, tol: Array | None) -> "Centred":
-        return cls(mdp.coarsened(unit_roundoff(mdp.dtype)), choice, tol, mdp.reward_error.max())
+        return cls(without_rare_events(mdp, unit_roundoff(mdp.dtype)), choice, tol, reward_error(mdp).max())
 
     def first(self, values: Array | None) -> Iterate:
         if values is not None:
@@ -73,7 +76,10 @@ class Centred:
             size = magnitude(values)
             mass = jnp.fmin(_SKIPPED_SHARE * self.tol * mdp.complement / size, MOST_SKIPPED)
             # The mass is a rounded sum, which may be a little short.
-            mdp, skipped = mdp.coarsened(jnp.maximum(mass, unit_roundoff(mdp.dtype))), 1.01 * mass * size
+            mdp, skipped = (
+                without_rare_events(mdp, jnp.maximum(mass, unit_roundoff(mdp.dtype))),
+                1.01 * mass * size,
+            )
         return self._measure(values, backup(mdp, values), skipped, last_spread)
 
     def _measure(
@@ -85,7 +91,9 @@ class Centred:
         above, below, values_size, q_size = maxima(change, -change, jnp.abs(values), q_sizes)
         gain = self._middle(above, below)
         spread = jnp.maximum(above - gain, below + gain)
-        rounding = mdp.backup_error(values_size, q_size) + choice_error * q_size + self.reward_error + skipped
+        rounding = (
+            backup_error(mdp, values_size, q_size) + choice_error * q_size + self.worst_reward_error + skipped
+        )
 
         target = SETTLED_SHARE * rounding
         if self.tol is not None:

@@ -12,8 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import magnitude
+from jaxmdp._core.reductions import magnitude
 from jaxmdp.models.mdp import MDP
+from jaxmdp.models.operators import reward_error, without_rare_events
 from jaxmdp.planning.bellman import backup
 from jaxmdp.planning.engine.centred import ROUND_UP
 from jaxmdp.planning.engine.choice import Choice
@@ -33,10 +34,10 @@ _ERROR_SLACK = 1.25
 _EXTRA_ITERATIONS = 100
 
 
-class Start(NamedTuple):
+class Setup(NamedTuple):
     values: Array
     policy: Array | None  # by default the greedy one
-    floor: Array | float  # a residual that is small enough
+    floor: Any  # a residual that is small enough
     done: Array | int
     limit: Array
 
@@ -52,7 +53,7 @@ def solve_and_certify(
     choice: Choice,
     criterion: Criterion,
     method: Method,
-    start: Start,
+    start: Setup,
     *,
     policy_only: bool = False,
     worth_tightening: Callable[[Iterate, Array], Array] | None = None,
@@ -61,28 +62,30 @@ def solve_and_certify(
 
     `worth_tightening` is given the solution and the excess at errors of 0, and can skip the error model.
     """
+    # No event is skipped, but an event model may keep what it would compute again and again.
+    mdp = without_rare_events(mdp, 0.0)
 
-    def solve_one(carry: tuple[Array, Array, Start], surcharge: Array) -> tuple[Any, tuple[Progress, Array]]:
+    def solve_one(carry: tuple[Array, Array, Setup], surcharge: Array) -> tuple[Any, tuple[Progress, Array]]:
         rewards, old_margin, given = carry
         exact = Compensated(mdp, choice, criterion, rewards, given.floor, surcharge, given.policy)
         progress = run(exact, method, exact.first(given.values), given.done, given.limit)
         found = progress.iterate
         highest = found.q + (_ERROR_SLACK - surcharge) * found.errors
         if policy_only and choice.is_greedy:
-            highest = jnp.where(jnp.arange(mdp.num_actions)[None] == found.policy[:, None], highest, -jnp.inf)
+            highest = jnp.where(jax.nn.one_hot(found.policy, mdp.num_actions, dtype=bool), highest, -jnp.inf)
         q_sizes, choice_error = choice.rounding(mdp, found.q, found.backed_up)
         excess = choice.values(mdp, highest) + choice_error * q_sizes - old_margin
 
         residual = found.backed_up - found.gain
         # The policy's own action pays the residual's size, so that one solution bounds the error both ways.
-        shift = jnp.abs(residual) - found.backed_up + choice_error * q_sizes + mdp.reward_error
-        margin = _MARGIN * found.rounding + jnp.abs(residual) + mdp.reward_error
+        shift = jnp.abs(residual) - found.backed_up + choice_error * q_sizes + reward_error(mdp)
+        margin = _MARGIN * found.rounding + jnp.abs(residual) + reward_error(mdp)
         wanted = (given.limit > 0) & (found.fault <= Status.CONVERGED) & jnp.isfinite(found.spread)
         if worth_tightening is not None:
             wanted &= worth_tightening(found, choice.values(mdp, highest) + shift)
         limit = jnp.where(wanted, jnp.minimum(given.limit, 2**30) + _EXTRA_ITERATIONS, 0)
         policy = None if given.policy is None else found.policy
-        rough = Start(jnp.zeros_like(margin), policy, _ROUGHNESS * margin, jnp.int32(0), limit)
+        rough = Setup(jnp.zeros_like(margin), policy, _ROUGHNESS * margin, jnp.int32(0), limit)
         return (highest + (shift + margin)[:, None], margin, rough), (progress, excess)
 
     zeros = jnp.zeros_like(start.values)

@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import accurate_sum, pick, row_argmax, row_max, sum_depth, unit_roundoff
+from jaxmdp._core.floats import unit_roundoff
+from jaxmdp._core.indexing import pick
+from jaxmdp._core.pytrees import pytree
+from jaxmdp._core.reductions import accurate_sum, row_argmax, row_max, sum_depth
 from jaxmdp.models.mdp import MDP
-from jaxmdp.pytrees import pytree
 
 # exp underflows to 0 well before this, in float64 too.
 _LOWEST_LOGIT = -1000.0

@@ -9,8 +9,12 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmdp.arrays import maxima, pick, row_argmax, two_sum, unit_roundoff
+from jaxmdp._core.floats import two_sum, unit_roundoff
+from jaxmdp._core.indexing import pick
+from jaxmdp._core.reductions import row_argmax
+from jaxmdp._core.xla import maxima
 from jaxmdp.models.mdp import MDP
+from jaxmdp.models.operators import backup_error, expect_change
 from jaxmdp.planning.bellman import mask_forbidden
 from jaxmdp.planning.engine.choice import Choice, average
 from jaxmdp.planning.engine.loop import Iterate
@@ -55,12 +59,12 @@ def advantages(
     mdp: MDP, rewards: Array, values: Array, remainder: Array, resolution: float
 ) -> tuple[Array, Array]:
     """`Q - v` as `[S, A]`, and a bound on its rounding. A reward of `-inf` forbids its action."""
-    change, distance = mdp.expect_change(values, remainder, resolution)
+    change, distance = expect_change(mdp, values, remainder, resolution)
     allowed, forgone = mdp.allowed & (rewards > -jnp.inf), (mdp.complement * values)[:, None]
     sizes = jnp.abs(jnp.where(allowed, rewards, 0)) + jnp.abs(forgone)
     # Below this, a remainder would underflow.
     smallest = float(jnp.finfo(mdp.dtype).tiny) / unit_roundoff(mdp.dtype)
-    errors = mdp.backup_error(distance, sizes) + smallest
+    errors = backup_error(mdp, distance, sizes) + smallest
     return jnp.where(allowed, rewards + mdp.discount * change - forgone, -jnp.inf), errors
 
 

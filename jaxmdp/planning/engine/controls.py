@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmdp.arrays import is_traced, stand_in
-from jaxmdp.inputs import as_count, as_number
+from jaxmdp._core.inputs import as_count, as_number
+from jaxmdp._core.tracing import is_traced, stand_in
 from jaxmdp.models.mdp import MDP
+from jaxmdp.models.operators import prepare_for_planning
 from jaxmdp.planning.bellman import as_values
 from jaxmdp.planning.engine.choice import Choice
 from jaxmdp.planning.engine.outcome import first_of
@@ -87,5 +88,7 @@ def admit(
     refusal = first_of(
         (~mdp.valid, Status.INVALID_MODEL), (~valid, Status.INVALID_ARGUMENT), (~solvable, Status.NEVER_ENDS)
     )
-    mdp = dataclasses.replace(mdp.for_planning(), discount=stand_in(mdp.discount, mdp.valid & solvable, 0.5))
+    mdp = dataclasses.replace(
+        prepare_for_planning(mdp), discount=stand_in(mdp.discount, mdp.valid & solvable, 0.5)
+    )
     return mdp, choice, controls._replace(tol=tol, refusal=refusal, done=jnp.int32(controls.done))

@@ -13,8 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmdp.arrays import magnitude, partial_jvp
+from jaxmdp._core.reductions import magnitude
+from jaxmdp._core.tracing import partial_jvp
+from jaxmdp.models.chain import chain_of
 from jaxmdp.models.mdp import MDP
+from jaxmdp.models.operators import expect
 from jaxmdp.planning.bellman import mask_forbidden
 from jaxmdp.planning.engine.choice import Choice, average
 from jaxmdp.planning.engine.loop import default_max_iterations
@@ -46,7 +49,7 @@ def implicit_derivative(search: Search, evaluation: Evaluation, strict: bool, cr
         coarseness = 0.0 if controls.tol is None else jnp.fmin(controls.tol / size, _COARSEST)
         limit = jnp.where(outcome.is_usable(strict), jnp.minimum(default_max_iterations(mdp), MAX_SWEEPS), 0)
         accuracy = Accuracy(coarseness, outcome.by_state, limit)
-        moved = _tangents(mdp, choice, *tangents[:2], outcome, accuracy, evaluation, criterion)
+        moved = _tangents(mdp, choice, tangents[0], tangents[1], outcome, accuracy, evaluation, criterion)
         return outcome, jax.tree.map(_zero_tangent, outcome)._replace(**moved)
 
     solver.defjvp(rule, symbolic_zeros=True)
@@ -72,7 +75,7 @@ def _tangents(
     values, policy = outcome.values, outcome.policy(mdp, choice)
 
     def policy_backup(mdp: MDP) -> tuple[Array, Array]:
-        chain = mdp.follow(policy)
+        chain = chain_of(mdp, policy)
         # Differentiating only the actions that are taken saves an event model a pass over all the others.
         computed = None if mdp.repriced or policy.ndim == 2 else chain.storage.computed_rewards()
         earned = (
@@ -104,7 +107,7 @@ def _tangents(
         drift = system.drift(d_values)
         d_offset = (drift + d_discount * outcome.offset) / jnp.where(mdp.complement > 0, mdp.complement, 1)
 
-    d_q = partial_jvp(lambda mdp: mdp.rewards + mdp.discount * mdp.expect(values), mdp, d_mdp)
-    d_q = jnp.where(mdp.allowed, d_q + mdp.discount * mdp.expect(d_values) - drift, 0)
+    d_q = partial_jvp(lambda mdp: mdp.rewards + mdp.discount * expect(mdp, values), mdp, d_mdp)
+    d_q = jnp.where(mdp.allowed, d_q + mdp.discount * expect(mdp, d_values) - drift, 0)
     is_soft = choice.policy is None and not choice.is_greedy
     return {"values": d_values, "q": d_q, "offset": d_offset} | ({"decision": d_q} if is_soft else {})

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxmdp.arrays import is_abstract, is_traced
+from jaxmdp._core.tracing import is_abstract, is_traced
 from jaxmdp.models.checks import label
 from jaxmdp.models.graph import can_reach, with_ends
 from jaxmdp.models.mdp import MDP

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import unit_roundoff
-from jaxmdp.batching import when
+from jaxmdp._core.batching import when
+from jaxmdp._core.floats import unit_roundoff
 from jaxmdp.models.mdp import MDP
 from jaxmdp.planning.engine.choice import Choice
 from jaxmdp.planning.linear.choose import Evaluation

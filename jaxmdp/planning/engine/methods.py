@@ -7,10 +7,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmdp.arrays import row_max
-from jaxmdp.batching import repeat, sweeps_in_a_block
-from jaxmdp.inputs import require_choice
+from jaxmdp._core.batching import repeat, sweeps_in_a_block
+from jaxmdp._core.inputs import require_choice
+from jaxmdp._core.reductions import row_max
 from jaxmdp.models.mdp import MDP
+from jaxmdp.models.operators import expect
 from jaxmdp.planning.engine.loop import Backup, Iterate, Method, Progress, default_max_iterations
 from jaxmdp.planning.linear.choose import EVALUATIONS, Evaluation, solve_system
 from jaxmdp.planning.linear.system import Goal
@@ -42,7 +43,7 @@ class Sweeps:
         count = jnp.minimum(sweeps_in_a_block(), limit - progress.iterations - 1)
 
         def sweep(z: Array) -> Array:
-            return row_max(shaped_rewards(iterate) + mdp.discount * mdp.expect(z))
+            return row_max(shaped_rewards(iterate) + mdp.discount * expect(mdp, z))
 
         return repeat(sweep, iterate.residual, count), count + 1, None
 

@@ -1,49 +1,60 @@
-"""Running a long solve in stretches, each of which starts from the values of the one before."""
+"""Running a long solve in segments, each of which starts from the values of the one before."""
 
 import dataclasses
-import math
-import time
 from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 
+from jaxmdp._core.progress import in_segments, progress_bar
 from jaxmdp.models.mdp import MDP
+from jaxmdp.planning.engine.choice import Choice
+from jaxmdp.planning.engine.controls import Controls
 from jaxmdp.planning.engine.loop import default_max_iterations
 from jaxmdp.planning.solution import Interrupted, Solution, Status
-from jaxmdp.progress import progress_bar
 
-_STRETCH_SECONDS = 1.0
-# A stretch spends one backup on finding its feet.
-_SHORTEST_STRETCH = 2
+_SEGMENT_SECONDS = 1.0
+# A segment spends one backup on measuring its start.
+_SHORTEST_SEGMENT = 2
 
 
 def with_progress(
-    solver: Callable[..., Solution], progress: Any, mdp: MDP, choice: Any, controls: Any, *, strict: bool
+    solver: Callable[..., Solution],
+    progress: bool | Callable[[Solution], object],
+    mdp: MDP,
+    choice: Choice,
+    controls: Controls,
+    *,
+    strict: bool,
 ) -> Solution:
-    """`progress` is True for a progress bar, or a function that is given the solution so far."""
+    latest: Any = None
+    shortest = 0
+
+    def take_segment(done: int, length: int) -> int | None:
+        nonlocal latest, shortest
+        start, length = (
+            controls.start_or_zeros(mdp) if latest is None else latest.values,
+            max(length, shortest),
+        )
+        part = solver(
+            mdp,
+            choice,
+            controls._replace(start=start, max_iterations=min(length, limit - done)),
+            strict=False,
+        )
+        # Rounding the values between segments can undo a short one's work.
+        shortest = 0 if latest is None or part.error_bound < latest.error_bound else 2 * length
+        done += int(part.iterations)
+        latest = dataclasses.replace(part, iterations=jnp.int32(done))
+        show(done, f"bound={float(part.error_bound):.3g}")
+        if callable(progress):
+            progress(latest)
+        return done if part.status == Status.ITERATION_LIMIT else None
+
     limit = controls.max_iterations or int(default_max_iterations(mdp))
-    values = jnp.zeros(mdp.num_states, mdp.dtype) if controls.start is None else controls.start
-    solution, done, length, bound = None, 0, _SHORTEST_STRETCH, math.inf
     try:
         with progress_bar(not callable(progress), "iterations") as show:
-            while solution is None or (solution.status == Status.ITERATION_LIMIT and done < limit):
-                started, length = time.perf_counter(), min(length, limit - done)
-                part = solver(
-                    mdp, choice, controls._replace(start=values, max_iterations=length), strict=False
-                )
-                done, values = done + int(part.iterations), part.values
-                solution = dataclasses.replace(part, iterations=jnp.int32(done))
-                # Rounding the values between stretches can undo a short one's work.
-                growth = (
-                    min(8, _STRETCH_SECONDS / (time.perf_counter() - started))
-                    if part.error_bound < bound
-                    else 2
-                )
-                length, bound = max(_SHORTEST_STRETCH, int(length * growth)), float(part.error_bound)
-                show(done, f"bound={bound:.3g}")
-                if callable(progress):
-                    progress(solution)
+            in_segments(take_segment, limit, _SHORTEST_SEGMENT, _SEGMENT_SECONDS, _SHORTEST_SEGMENT)
     except KeyboardInterrupt:
-        raise Interrupted(solution) from None
-    return solution
+        raise Interrupted(latest) from None
+    return latest

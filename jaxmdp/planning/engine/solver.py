@@ -10,11 +10,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import MAX_INT32, compiled, is_abstract, is_traced, is_tracing
-from jaxmdp.batching import in_blocks, when
-from jaxmdp.memory import require_memory
+from jaxmdp._core.batching import in_blocks, when
+from jaxmdp._core.compiling import compiled
+from jaxmdp._core.indexing import MAX_INT32
+from jaxmdp._core.memory import require_memory
+from jaxmdp._core.tracing import is_abstract, is_traced, is_tracing
 from jaxmdp.models.graph import undiscounted, with_loops_ended
-from jaxmdp.models.mdp import MDP, scratch_entries
+from jaxmdp.models.mdp import MDP
+from jaxmdp.models.operators import scratch_entries
 from jaxmdp.planning.bellman import backup, mask_forbidden
 from jaxmdp.planning.criteria import discounted, total
 from jaxmdp.planning.engine.choice import Choice
@@ -100,10 +103,9 @@ def differentiable_outcome(
         usable = outcome.is_usable(strict)
         # A failed element hands on zeros, which cannot spoil a parameter that it shares with others.
         values, offset = (jnp.where(usable, x, 0) for x in (outcome.values, outcome.offset))
-        q, decision = (
-            x if x is None or x.ndim == 1 else jnp.where(usable & mdp.allowed, x, 0)
-            for x in (outcome.q, outcome.decision)
-        )
+        q, decision = jnp.where(usable & mdp.allowed, outcome.q, 0), outcome.decision
+        if decision is not None and not choice.is_greedy:
+            decision = jnp.where(usable & mdp.allowed, decision, 0)
         bounds = jnp.where(outcome.is_usable(strict=False), outcome.bounds, jnp.inf)
         return outcome._replace(values=values, q=q, offset=offset, decision=decision, bounds=bounds)
 

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import contract
-from jaxmdp.batching import repeat
+from jaxmdp._core.batching import repeat
+from jaxmdp._core.floats import contract
 from jaxmdp.planning.linear.direct import gauss_jordan
 from jaxmdp.planning.linear.sweeps import sweep
 from jaxmdp.planning.linear.system import Attempt, Goal, System

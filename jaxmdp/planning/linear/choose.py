@@ -6,8 +6,8 @@ from typing import Literal
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmdp.batching import in_blocks, when
-from jaxmdp.models.mdp import scratch_entries
+from jaxmdp._core.batching import in_blocks, when
+from jaxmdp.models.operators import scratch_entries
 from jaxmdp.planning.linear.anderson import BLOCK, accelerate
 from jaxmdp.planning.linear.direct import ALWAYS_DIRECT, SOMETIMES_DIRECT, factorise
 from jaxmdp.planning.linear.doubling import double

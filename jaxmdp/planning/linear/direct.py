@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import lu_factor, lu_solve
 
-from jaxmdp.batching import when
+from jaxmdp._core.batching import when
 from jaxmdp.planning.linear import gth
 from jaxmdp.planning.linear.system import Attempt, System
 

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import take
+from jaxmdp._core.indexing import take
 from jaxmdp.planning.linear.system import Attempt, System
 
 _MAX_ROUNDS = 48
@@ -22,5 +22,6 @@ def double(system: System, attempt: Attempt) -> Attempt:
     b, shrink = attempt.residual, jnp.where(system.deflated, system.discount, 0)
     b = b.at[system.anchor_state].add(-shrink * b.sum()) if system.transposed else b
     successors, weights = system.chain.jumps()
-    z = lax.while_loop(reaches_further, jump, (b, successors, system.discount * weights, jnp.int32(0)))[0]
+    start: tuple[Array, ...] = b, successors, system.discount * weights, jnp.int32(0)
+    z = lax.while_loop(reaches_further, jump, start)[0]
     return attempt.finished(z if system.transposed else z - system.drift(z))

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from jaxmdp.arrays import contract
-from jaxmdp.memory import require_memory
+from jaxmdp._core.floats import contract
+from jaxmdp._core.memory import require_memory
 from jaxmdp.planning.linear.system import System
 
 _SMALLEST_BLOCK, _MOST_BLOCKS = 48, 24
@@ -105,7 +105,7 @@ def solve(system: System, b: Array) -> Array:
         # Staying in the hub is a return to it, like any other.
         staying = jnp.where(is_hub, system.discount * jnp.diag(system.chain.matrix()), 0)
         factors = factorise(moves - entering, exits + entering.sum(1) + staying + extra_exit)
-        found = system.deflated & (jnp.arange(len(b)) == substitute(factors, ones, True).argmax())
+        found = system.deflated & (jnp.arange(len(b), dtype=int) == substitute(factors, ones, True).argmax())
         return (factors, jnp.where(extra_exit > 0, found, is_hub)), None
 
     start = jnp.zeros_like(moves), jnp.zeros(len(b), bool)

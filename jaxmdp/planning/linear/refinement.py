@@ -6,8 +6,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import unit_roundoff
-from jaxmdp.batching import when
+from jaxmdp._core.batching import when
+from jaxmdp._core.floats import unit_roundoff
 from jaxmdp.planning.linear import gth
 from jaxmdp.planning.linear.choose import Evaluation, is_direct, solve_system
 from jaxmdp.planning.linear.direct import SOMETIMES_DIRECT
@@ -93,7 +93,7 @@ def _arbitrary(like: Array) -> Array:
 def _refine(system: System, b: Array, accuracy: Accuracy, evaluation: Evaluation) -> Array:
     """Solves again for the true residual, for as long as that halves it."""
     size, roundoff = system.size(b), unit_roundoff(b.dtype)
-    system = system.coarsened(jnp.where(accuracy.by_state, 0, roundoff).astype(b.dtype))
+    system = system.skipping(jnp.where(accuracy.by_state, 0, roundoff).astype(b.dtype))
     rough = system.rough
     # At size 1, no residual underflows.
     unit = b / jnp.where(size > 0, size, 1) / (2 if system.lazy else 1)

@@ -5,7 +5,8 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import stand_in, unit_roundoff
+from jaxmdp._core.floats import unit_roundoff
+from jaxmdp._core.tracing import stand_in
 from jaxmdp.planning.linear.choose import Evaluation, is_direct, solve_system
 from jaxmdp.planning.linear.refinement import Accuracy, solve_accurately
 from jaxmdp.planning.linear.system import Goal, System

@@ -1,6 +1,6 @@
 """Plain sweeps."""
 
-from jaxmdp.batching import repeat
+from jaxmdp._core.batching import repeat
 from jaxmdp.planning.linear.system import Attempt, Goal, System
 
 

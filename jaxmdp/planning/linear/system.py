@@ -12,9 +12,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmdp.arrays import magnitude
-from jaxmdp.models.mdp import MDP, Chain
-from jaxmdp.pytrees import pytree, static
+from jaxmdp._core.pytrees import pytree, static
+from jaxmdp._core.reductions import magnitude
+from jaxmdp.models.chain import Chain, chain_of
+from jaxmdp.models.mdp import MDP
 
 # The most probability that a sweep or a backup may leave out.
 MOST_SKIPPED = 1e-4
@@ -42,7 +43,9 @@ class System:
 
     @classmethod
     def of(cls, mdp: MDP, policy: Array, deflated: Array | bool, has_rare_exits: bool = False) -> "System":
-        return cls(mdp.follow(policy), mdp.discount, mdp.complement, deflated, has_rare_exits=has_rare_exits)
+        return cls(
+            chain_of(mdp, policy), mdp.discount, mdp.complement, deflated, has_rare_exits=has_rare_exits
+        )
 
     @property
     def transpose(self) -> "System":
@@ -65,13 +68,13 @@ class System:
             moved = self.discount * self.chain.expect(z) + deflation_sign * self.drift(z)
         return (z + moved) / 2 if self.lazy else moved
 
-    def coarsened(self, mass: Array | float) -> "System":
-        return dataclasses.replace(self, chain=Chain(self.chain.storage.coarsened(mass), self.chain.weights))
+    def skipping(self, mass: Array | float) -> "System":
+        return dataclasses.replace(self, chain=Chain(self.chain.storage.skipping(mass), self.chain.weights))
 
     @property
     def rough(self) -> "System":
         """Close enough to steer by: it may skip a hundredth of the probability that the discount takes."""
-        return self.coarsened(jnp.minimum(self.complement / 100, MOST_SKIPPED))
+        return self.skipping(jnp.minimum(self.complement / 100, MOST_SKIPPED))
 
     def size(self, z: Array) -> Array:
         """The norm that a step of the chain cannot increase."""

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jaxmdp.arrays import is_traced
+from jaxmdp._core.tracing import is_traced
 
 _OUR_FOLDER, _JAX_FOLDER = (f"{Path(file).parent}{os.sep}" for file in (__file__, jax.__file__))
 _CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")

@@ -8,14 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import on_cpu, take
+from jaxmdp._core import hardware
+from jaxmdp._core.hardware import on_cpu
+from jaxmdp._core.indexing import take
 
 T = TypeVar("T")
-
-# The entries that a block of a batch may work on. An element with more than the second is faster alone.
-_CACHE_ENTRIES, _LARGE_ELEMENT = 2**19, 2**15
-# Even, and a divisor of the block of Anderson acceleration.
-_GPU_SWEEPS = 6
 
 
 def select(condition: Array, if_true: T, if_false: T) -> T:
@@ -30,8 +27,7 @@ def when(condition: Array | bool, update: Callable[[T], T], value: T) -> T:
 
 
 def sweeps_in_a_block() -> int:
-    """A GPU waits for the host to read a loop's condition, which takes as long as several small sweeps."""
-    return 1 if on_cpu() else _GPU_SWEEPS
+    return 1 if on_cpu() else hardware.GPU_SWEEPS
 
 
 @jax.named_scope("jaxmdp.sweeps")
@@ -89,13 +85,13 @@ def in_blocks(function: Callable[..., T], scratch: int) -> Callable[..., T]:
         own = sum(x.size for x, flag in zip(*map(jax.tree.leaves, (arguments, flags))) if flag)
         entries = max(own // max(count, 1), scratch, 1)
         together = jax.vmap(function, jax.tree.map(lambda flag: 0 if flag else None, flags))
-        num_blocks = -(-count * entries // _CACHE_ENTRIES)
+        num_blocks = -(-count * entries // hardware.CACHE_ENTRIES)
 
         def part(cut: Callable[[Array], Array]) -> Any:
             return jax.tree.map(lambda x, flag: cut(x) if flag else x, arguments, flags)
 
         # Each branch stays ready for a `vmap` further out.
-        if count and entries > _LARGE_ELEMENT:
+        if count and entries > hardware.LARGE_ELEMENT:
             results = lax.map(lambda i: blocked(*part(lambda x: take(x, i))), jnp.arange(count))
         elif num_blocks > 1:
             size = -(-count // num_blocks)

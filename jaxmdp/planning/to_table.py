@@ -1,13 +1,27 @@
 """A result as a table that people can read."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
+from jax import Array
 
 from jaxmdp.models.mdp import MDP, require_model
 
 
-def to_table(mdp: MDP, result: Any) -> dict[str, np.ndarray]:
+class Result(Protocol):
+    """A `Solution` or a `Learned`."""
+
+    @property
+    def values(self) -> Array: ...
+
+    @property
+    def q_values(self) -> Array | None: ...
+
+    @property
+    def policy(self) -> Array | None: ...
+
+
+def to_table(mdp: MDP, result: Result) -> dict[str, np.ndarray]:
     """Columns with a row for each state, by name. `pandas.DataFrame` takes them.
 
     They are the state, the action (the likeliest, or None in a terminal state), the value, each action's
@@ -24,7 +38,7 @@ def to_table(mdp: MDP, result: Any) -> dict[str, np.ndarray]:
     require_model(mdp)
     values = np.asarray(result.values)
     if (
-        np.ndim(result.status if hasattr(result, "status") else result.total_reward)
+        np.ndim(result.status if hasattr(result, "status") else getattr(result, "total_reward", 0))
         or values.shape[-1] != mdp.num_states
     ):
         raise ValueError(
@@ -36,7 +50,7 @@ def to_table(mdp: MDP, result: Any) -> dict[str, np.ndarray]:
     if values.ndim == 2:
         values = values[:-1]
         table = {"stage": np.arange(len(values))[:, None]} | table
-    by_action = {"Q": result.q_values}
+    by_action: dict[str, Any] = {"Q": result.q_values}
     if result.policy is not None:
         policy = np.asarray(result.policy)
         if policy.ndim > values.ndim:

@@ -13,10 +13,10 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jaxmdp.compiling import retracing
-from jaxmdp.jaxprs import fingerprint, is_float_literal, may_be_stale, needed, run_with_floats_as_arrays
-from jaxmdp.jaxprs import literal_value as literal_value
-from jaxmdp.pytrees import pytree, static
+from jaxmdp._core.compiling import retracing
+from jaxmdp._core.jaxprs import fingerprint, is_float_literal, may_be_stale, needed, run_with_floats_as_arrays
+from jaxmdp._core.jaxprs import literal_value as literal_value
+from jaxmdp._core.pytrees import pytree, static
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,14 +11,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import add_at, lookup, on_cpu, partial_jvp, stand_in, take
+from jaxmdp._core import hardware
+from jaxmdp._core.hardware import on_cpu
+from jaxmdp._core.indexing import add_at, lookup, take
+from jaxmdp._core.pytrees import pytree
+from jaxmdp._core.tracing import partial_jvp, stand_in
 from jaxmdp.models.categorical import Categorical, categorical, cumulative_table
-from jaxmdp.models.dynamics import UNROLLED_EVENTS, Dynamics, Groups, Pairs, add_terms, group_size
-from jaxmdp.models.mdp import MDP
-from jaxmdp.models.padded import SparseStorage
 from jaxmdp.models.rows import average_rewards, normalise, safe_indices
-from jaxmdp.models.storage import RowFunction, Sampler, Storage, Terms
-from jaxmdp.pytrees import pytree
+from jaxmdp.models.storage.base import RowFunction, Sampler, Storage, Terms
+from jaxmdp.models.storage.dynamics import UNROLLED_EVENTS, Dynamics, Groups, Pairs, add_terms, group_size
+from jaxmdp.models.storage.padded import SparseStorage
 
 T = TypeVar("T")
 
@@ -26,8 +28,6 @@ T = TypeVar("T")
 _MAX_TABLE, _SHORT_ROW = 2**22, 4
 # The most outcomes that a solve keeps, of the whole model or of one policy.
 _MAX_KEPT = 2**25
-# A GPU takes this many outcomes in less time than the host takes to ask it which to skip.
-_MAX_UNSKIPPED = 2**24
 
 
 @pytree
@@ -39,7 +39,7 @@ class EventStorage(Storage):
     live: Array  # [S, A]
     states: Array | None = None  # whose rows these are: all, unless `for_sharding` has listed them
     actions: Array | None = None  # set by `restrict`
-    groups: Groups | None = None  # set by `coarsened`
+    groups: Groups | None = None  # set by `skipping`
 
     @property
     def num_outcomes(self) -> int:
@@ -118,14 +118,14 @@ class EventStorage(Storage):
         def add(
             total: Array, successors_of: Callable[[Array], Array], chances: Array, events: Array
         ) -> Array:
-            return add_at(total, (jax.vmap(successors_of)(events),), chances[:, None, None] * weights.T)
+            return add_at(total, (jax.vmap(successors_of)(events),), chances[:, None, None] * weights.T[None])
 
         return self._fold(add, jnp.zeros_like(values))
 
     def computed_rewards(self) -> Array:
         return self.map_rows(lambda _, chances, rewards: average_rewards(chances, rewards)[0])
 
-    def tie_rewards(self, rewards: Array) -> Array:
+    def link_rewards(self, rewards: Array) -> Array:
         return _differentiable_rewards(lax.stop_gradient(rewards), self)
 
     def restrict(self, actions: Array) -> "EventStorage":
@@ -135,12 +135,12 @@ class EventStorage(Storage):
     def can_skip(self) -> bool:
         return self.dynamics.shares_probabilities
 
-    def coarsened(self, mass: Array | float) -> Storage:
+    def skipping(self, mass: Array | float) -> Storage:
         dynamics, pairs = self.dynamics, self._pairs
         if not self.can_skip:
             # Probabilities of a pair's own are the dear part of a row, and no loop over events shares them.
             return self.tabulate() if math.prod(pairs.shape) * self.num_outcomes <= _MAX_KEPT else self
-        if not on_cpu() and math.prod(pairs.shape) * self.num_outcomes <= _MAX_UNSKIPPED:
+        if not on_cpu() and math.prod(pairs.shape) * self.num_outcomes <= hardware.GPU_UNSKIPPED:
             return self if self.actions is None else self.tabulate()
         # A policy is swept many times, so the successors of its likeliest events are worth keeping.
         size = max(group_size(pairs), UNROLLED_EVENTS)
@@ -189,12 +189,6 @@ class EventStorage(Storage):
         if self.dynamics.shares_probabilities:
             return EventSampler(self.dynamics, categorical(normalise(self.dynamics.chances())[0]))
         return self.tabulate().sampler() if self._is_small else EventSampler(self.dynamics, None)
-
-    def rebuild(self, **arguments: Any) -> MDP:
-        # The constructor builds on this module.
-        from jaxmdp.models.events import rebuild
-
-        return rebuild(self.dynamics, arguments)
 
 
 def _weighted_mean(terms: Array, given: Array) -> Array:

@@ -8,10 +8,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxmdp.arrays import contract, lookup
+from jaxmdp._core.floats import contract
+from jaxmdp._core.indexing import lookup
+from jaxmdp._core.pytrees import pytree
 from jaxmdp.models.categorical import Categorical
-from jaxmdp.pytrees import pytree
 
+# These may run on other devices, so they take the arrays that they read through `jax.tree_util.Partial`.
 RowFunction = Callable[[Array, Array, Array], Any]
 # From successors and the states that they follow, entry by entry, to a tuple of arrays.
 Terms = Callable[[Array, Array], tuple[Array, ...]]
@@ -88,15 +90,11 @@ class Storage(abc.ABC):
     @abc.abstractmethod
     def sampler(self) -> Sampler: ...
 
-    @abc.abstractmethod
-    def rebuild(self, **arguments: Any) -> Any:
-        """A new model from this form's constructor. Tables that are not passed are kept."""
-
     def computed_rewards(self) -> Array | None:
         """The expected rewards `[S, A]`, if this form computes them and does not store them."""
         return None
 
-    def tie_rewards(self, rewards: Array) -> Array:
+    def link_rewards(self, rewards: Array) -> Array:
         """The model's expected rewards. If they came from this form's leaves, so do their derivatives."""
         return rewards
 
@@ -106,10 +104,10 @@ class Storage(abc.ABC):
 
     @property
     def can_skip(self) -> bool:
-        """Whether `coarsened` skips anything."""
+        """Whether `skipping` skips anything."""
         return False
 
-    def coarsened(self, mass: Array | float) -> "Storage":
+    def skipping(self, mass: Array | float) -> "Storage":
         """A form that may skip outcomes which hold this much probability in all. It has no derivatives."""
         return self
 

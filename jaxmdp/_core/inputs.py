@@ -10,7 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmdp.arrays import MAX_INT32, float_type, is_traced
+from jaxmdp._core.floats import float_type
+from jaxmdp._core.indexing import MAX_INT32
+from jaxmdp._core.tracing import is_traced
 
 
 @functools.cache

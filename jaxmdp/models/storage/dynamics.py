@@ -8,18 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp.arrays import on_cpu, take
-from jaxmdp.batching import batch_max, when
-from jaxmdp.capture import Captured
+from jaxmdp._core import hardware
+from jaxmdp._core.batching import batch_max, when
+from jaxmdp._core.capture import Captured
+from jaxmdp._core.hardware import on_cpu
+from jaxmdp._core.indexing import take
+from jaxmdp._core.pytrees import pytree, static
 from jaxmdp.models.rows import normalise
-from jaxmdp.pytrees import pytree, static
 
 T = TypeVar("T")
 
-# Outcomes computed at once: a CPU wants them in its cache, and a GPU wants few launches.
-_CPU_CHUNK, _GPU_CHUNK = 2**18, 2**26
-# Events taken at once: on a CPU, enough to make this many outcomes.
-_CPU_MIN_OUTCOMES, _GPU_EVENTS = 2**12, 16
 UNROLLED_EVENTS = 6
 
 
@@ -80,7 +78,7 @@ class Dynamics:
         """`function(state, action)`, which works on a whole row, for a chunk of the states at a time."""
         count = len(pairs.states)
         work = math.prod(pairs.shape) * self.num_events
-        num_chunks = min(-(-work // (_CPU_CHUNK if on_cpu() else _GPU_CHUNK)), count)
+        num_chunks = min(-(-work // (hardware.CPU_OUTCOMES if on_cpu() else hardware.GPU_OUTCOMES)), count)
 
         # Checkpointed, so that a derivative stores no chunk's outcomes either.
         @jax.checkpoint
@@ -134,7 +132,7 @@ class Groups(NamedTuple):
 
 def group_size(pairs: Pairs) -> int:
     """With two events at a time, a CPU fuses `step`, the gather and the sum into one pass along the states."""
-    return max(2, _CPU_MIN_OUTCOMES // math.prod(pairs.shape)) if on_cpu() else _GPU_EVENTS
+    return max(2, hardware.CPU_MIN_OUTCOMES // math.prod(pairs.shape)) if on_cpu() else hardware.GPU_EVENTS
 
 
 def add_terms(

@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
-from jax import lax
+
+from jaxmdp._core.xla import unfolded
 
 T = TypeVar("T")
 
-_FOLDABLE = 1024
 # The programs that all our functions hold, at some 5 MB each.
 _MAX_PROGRAMS = 192
 # A function keeps its programs if it has fewer than this, or added one within this many traces.
@@ -51,7 +51,7 @@ class _Programs:
         @functools.wraps(self._function)
         def traced(*arguments: Any, **named: Any) -> Any:
             _ledger.admit(self)
-            return self._function(*jax.tree.map(_hide, arguments), **named)
+            return self._function(*jax.tree.map(unfolded, arguments), **named)
 
         self.jitted, self.held = jax.jit(traced, **self._options), 0
 
@@ -75,11 +75,6 @@ def compiled(function: Callable[..., T], **options: Any) -> Any:
 
     vars(call)["clear_cache"] = programs.clear
     return call
-
-
-def _hide(x: Any) -> Any:
-    """A model that a user's `jit` closes over is a constant, which XLA would spend minutes interpreting."""
-    return lax.optimization_barrier(x) if isinstance(x, jax.core.Tracer) and x.size > _FOLDABLE else x
 
 
 @contextlib.contextmanager

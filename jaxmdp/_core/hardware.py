@@ -1,0 +1,36 @@
+"""The sizes that were tuned to a CPU or a GPU. None changes a result beyond its rounding."""
+
+import jax
+
+# The entries that a block of a batch may work on in a CPU's cache. An element with more than the second is faster
+# alone.
+CACHE_ENTRIES, LARGE_ELEMENT = 2**19, 2**15
+# What gathering one outcome costs a CPU under `vmap`, in entries of a matrix product.
+BATCHED_GATHER = 16
+# A product is a half slower on rows that do not fill whole vector registers.
+REGISTER = 16
+# A GPU waits for the host to read a loop's condition, which takes as long as several small sweeps. So it takes
+# this many between two readings: an even number, and a divisor of the block of Anderson acceleration.
+GPU_SWEEPS = 6
+
+# The outcomes of an event model that are computed at once: a CPU wants them in its cache, and a GPU wants few
+# launches.
+CPU_OUTCOMES, GPU_OUTCOMES = 2**18, 2**26
+# The events taken at once: on a CPU, enough to make this many outcomes.
+CPU_MIN_OUTCOMES, GPU_EVENTS = 2**12, 16
+# A GPU takes this many outcomes in less time than the host takes to ask it which to skip.
+GPU_UNSKIPPED = 2**24
+
+# The episodes that run side by side: a CPU wants them in its cache, and a GPU wants to be full.
+CPU_EPISODES, GPU_EPISODES = 2**13, 2**20
+# A CPU runs this many seeds at a time, so that their tables and noise stay in its cache. With fewer than the
+# second number, a thread costs more than it saves.
+CPU_SEEDS, SEEDS_FOR_A_THREAD = 128, 32
+# The steps whose noise is drawn at once, and the most noise for all seeds together.
+CPU_STEPS, GPU_STEPS, KERNEL_STEPS, MOST_NOISE = 32, 256, 4096, 2**25
+# Mosaic GPU needs Hopper or Blackwell. A block there may have this much shared memory, less Mosaic's own share.
+COMPUTE_CAPABILITIES, SHARED_MEMORY_BYTES = ("9.", "10."), 220 * 1024
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"

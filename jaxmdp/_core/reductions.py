@@ -1,0 +1,74 @@
+"""Sums and maxima that are fast on short rows and accurate on long ones."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmdp._core.hardware import on_cpu
+from jaxmdp._core.indexing import take
+from jaxmdp._core.xla import maxima, unfused
+
+# The terms that one level of a tree of sums adds up.
+_SUM_WIDTH = 8
+# Rows up to the first length are folded by hand, and those past the second are searched in blocks.
+_SHORT_ROW, _LONG_ROW, _SEARCHED_BLOCK = 8, 32, 16
+
+
+def magnitude(x: Array) -> Array:
+    """The largest absolute entry. Like `maxima`, it keeps NaN."""
+    return jnp.maximum(*maxima(x.ravel(), -x.ravel()))
+
+
+def _fold_columns(combine: Callable[[Array, Array], Array], x: Array) -> Array:
+    """Written out, a few columns fuse into one pass. A CPU's reduction is ten times as slow on such short rows."""
+    return functools.reduce(combine, [x[..., i] for i in range(x.shape[-1])])
+
+
+def row_sum(x: Array) -> Array:
+    return _fold_columns(jnp.add, x) if x.shape[-1] <= _SHORT_ROW else x.sum(-1)
+
+
+@jax.custom_jvp
+def row_max(x: Array) -> Array:
+    """At a tie its derivative is that of the first entry, where `max` would share it among them."""
+    return _fold_columns(jnp.maximum, x) if x.shape[-1] <= _SHORT_ROW else x.max(-1)
+
+
+@row_max.defjvp
+def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    first = row_argmax(primals[0])[..., None] == jnp.arange(primals[0].shape[-1], dtype=jnp.int32)
+    return row_max(*primals), row_sum(jnp.where(first, tangents[0], 0))
+
+
+def row_argmax(x: Array) -> Array:
+    """The first of each row's largest entries. A CPU's argmax is slow, so in a long row it searches one block."""
+    if x.shape[1] <= _LONG_ROW or not on_cpu():
+        return lax.argmax(x, 1, jnp.int32)
+    padded = jnp.pad(x, [(0, 0), (0, -x.shape[1] % _SEARCHED_BLOCK)], constant_values=-jnp.inf)
+    blocks = padded.reshape(len(x), -1, _SEARCHED_BLOCK)
+    best = lax.argmax(blocks.max(2), 1, jnp.int32)
+    searched = take(blocks, (jnp.arange(len(x), dtype=jnp.int32), best))
+    return best * _SEARCHED_BLOCK + lax.argmax(searched, 1, jnp.int32)
+
+
+def split_last_axis(x: Array, pieces: int, multiple: int = 1) -> Array:
+    """Reshapes `[..., n]` to `[..., pieces, width]`, padding with zeros to the least width that is a `multiple`."""
+    padded = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % (pieces * multiple))])
+    return padded.reshape(*x.shape[:-1], pieces, -1)
+
+
+def accurate_sum(x: Array) -> Array:
+    """Sums the last axis as a tree, so that no term meets more than `sum_depth` roundings."""
+    while x.shape[-1] > 2 * _SUM_WIDTH:
+        # XLA would otherwise merge the levels back into one long sum.
+        x = unfused(split_last_axis(x, _SUM_WIDTH).sum(-2))
+    return row_sum(x)
+
+
+def sum_depth(length: int) -> int:
+    if length <= 2 * _SUM_WIDTH:
+        return length - 1
+    return _SUM_WIDTH - 1 + sum_depth(-(-length // _SUM_WIDTH))

@@ -1,0 +1,46 @@
+"""Workarounds for XLA, each with the versions of JAX that need it. `pytrees.py` holds one more, for `jit`."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax import Array, lax
+
+from jaxmdp._core.hardware import on_cpu
+
+T = TypeVar("T")
+
+
+def maxima(*vectors: Array) -> tuple[Array, ...]:
+    """The largest entry of each of several vectors, in one kernel.
+
+    A NaN reaches the result. On a CPU, JAX 0.10's `max` and `min` pass over NaN in a large array.
+    """
+    lowest = (np.array(-np.inf, vectors[0].dtype),) * len(vectors)
+    return lax.reduce(vectors, lowest, lambda xs, ys: tuple(map(lax.max, xs, ys)), (0,))
+
+
+def computed_once(function: Callable[[], Array], like: Array) -> Array:
+    """Keeps a CPU from fusing `function` into each of its users. JAX 0.10 fuses across a barrier, but no branch."""
+    return lax.cond(lax.optimization_barrier(True), function, lambda: like) if on_cpu() else function()
+
+
+_FOLDABLE = 1024
+
+
+def unfolded(x: Any) -> Any:
+    """A model that a user's `jit` closes over is a constant, which XLA would spend minutes interpreting.
+
+    JAX 0.10 to 0.12 need this.
+    """
+    return lax.optimization_barrier(x) if isinstance(x, jax.core.Tracer) and x.size > _FOLDABLE else x
+
+
+def unfused(x: T) -> T:
+    """Keeps XLA from rewriting the steps before and after as one, in JAX 0.10 to 0.12.
+
+    It would merge the levels of a sum, cancel a rounding that we keep, repeat a sum for each of its users, or give
+    a gather a layout that it must then copy.
+    """
+    return lax.optimization_barrier(x)
