@@ -12,6 +12,7 @@ nav:
   - exercises.md
   - benchmarks.md
   - api.md
+  - internals.md
   - contributing.md
 plugins:
   - search

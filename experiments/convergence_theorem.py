@@ -26,11 +26,11 @@ meeting = {
 breaking = {
     "0.1: squares sum to infinity": 0.1,
     "(1 + n)^-1.5: finite sum": jaxmdp.polynomial(1.5),
-    "3 / (1 + 0.02 n): above 1 at first": lambda n: 3 / (1 + 0.02 * n),
 }
+overshooting = {"3 / (1 + 0.02 n)": lambda n: 3 / (1 + 0.02 * n)}
 
-figure, (met, broken) = panels(2)
-for ax, schedules in ((met, meeting), (broken, breaking)):
+figure, (met, broken, above_one) = panels(3)
+for ax, schedules in ((met, meeting), (broken, breaking), (above_one, overshooting)):
     for name, step_size in schedules.items():
         errors = jaxmdp.synchronous_q_learning(
             keys, store, ROUNDS, step_size=step_size, record=jaxmdp.q_error(store), record_at=steps
@@ -39,10 +39,11 @@ for ax, schedules in ((met, meeting), (broken, breaking)):
         rate = np.polyfit(np.log(steps[late]), np.log(median[late]), 1)[0]
         print(f"{name:>36}: error {median[-1]:.3g} (at worst {median.max():.3g}), going like n^{rate:.2f}")
         plot.bands(steps, errors, ax=ax, label=name)
-    ax.set(xscale="log", yscale="log", xlabel="updates of each pair", ylabel="largest error", ylim=(5e-3, 20))
-    ax.legend(fontsize="small", loc="lower left")
-met.set_title("Conditions met")
-broken.set_title("Conditions broken")
+    ax.set(xscale="log", yscale="log", xlabel="updates of each pair", ylabel="largest error")
+    ax.legend(fontsize="small", loc="upper right" if ax is above_one else "lower left")
+met.set(title="Conditions met", ylim=(5e-3, 5))
+broken.set(title="A condition on the sums broken", ylim=(5e-3, 5))
+above_one.set_title("Above 1 at first")
 save(figure, "convergence_rates")
 
 figure, (sums, means, variances) = panels(3)

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 from figures import panels, save
+from matplotlib import ticker
 
 import jaxmdp
 from jaxmdp import plot
@@ -22,6 +23,7 @@ learned = jaxmdp.q_learning(
 figure, axes = panels(2)
 for ax, (name, curves) in zip(axes, learned.records.items()):
     plot.bands(learned.record_steps, curves, ax=ax).set(xscale="log", yscale="log", ylabel=name)
+    ax.yaxis.set(major_locator=ticker.LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter="")
     print(f"Median {name} after {STEPS:,} steps: {np.median(curves[:, -1]):.2f}")
 print("Policy of the first seed:", learned.policy[0])
 save(figure, "store_learning")

@@ -22,7 +22,7 @@ plot.values(store, best.values, ax=values).set(xlabel="stock", ylabel="V*")
 plot.policy(store, best.policy, ax=orders).set(xlabel="stock", ylabel="order")
 save(figure, "store_solution")
 
-figure, (by_iteration, by_time) = panels(2)
+figure, (early, by_iteration, by_time) = panels(3)
 for method in ("direct", "iterative", "krylov"):
     solution = jaxmdp.policy_iteration(store, evaluation=method)
     print(f"Policy iteration, {method}: {solution.iterations} iterations, bound {solution.error_bound:.1e}")
@@ -38,8 +38,8 @@ def stopped_early(solver):
 
 
 runs = {
-    "plain sweeps": (plain_sweeps, (1, 10, 100, 200, 400, 800)),
-    "value_iteration": (stopped_early(jaxmdp.value_iteration), range(2, 22, 3)),
+    "plain sweeps": (plain_sweeps, (1, 10, 20, 100, 200, 400, 600, 800)),
+    "value_iteration": (stopped_early(jaxmdp.value_iteration), (2, 6, 12, 20)),
     "policy_iteration": (stopped_early(jaxmdp.policy_iteration), range(1, 4)),
 }
 # One solve is too short to time, so each call runs 200, one after another.
@@ -48,11 +48,18 @@ for name, (run, counts) in runs.items():
     repeated = jax.jit(lambda copies, count, run=run: jax.lax.map(lambda m: run(m, count), copies)[0])
     calls = [functools.partial(repeated, jax.device_put(copies), count) for count in counts]
     errors = [max(np.abs(call() - best.values).max(), 1e-14) for call in calls]
-    times = [1e6 / 200 * min(timeit.repeat(lambda c=c: c().block_until_ready(), number=1)) for c in calls]
-    by_iteration.loglog(counts, errors, "o-", label=name)
+    # Taking turns, the calls share the machine's slow and fast spells.
+    rounds = [
+        [timeit.timeit(lambda c=c: c().block_until_ready(), number=1) for c in calls] for _ in range(40)
+    ]
+    times = 1e6 / 200 * np.min(rounds, 0)
+    first = np.array(counts) <= 20
+    early.semilogy(np.array(counts)[first], np.array(errors)[first], "o-", label=name)
+    by_iteration.semilogy(counts, errors, "o-")
     by_time.loglog(times, errors, "o-")
     print(f"{name}: error {errors[-1]:.0e} after {counts[-1]} iterations and {times[-1]:.0f} microseconds")
-by_iteration.set(xlabel="iterations", ylabel="largest error")
-by_iteration.legend()
+early.set(xlabel="the first iterations", ylabel="largest error", xticks=range(0, 21, 5))
+early.legend()
+by_iteration.set(xlabel="iterations")
 by_time.set(xlabel="microseconds")
 save(figure, "store_convergence")

@@ -1,4 +1,5 @@
 import contextlib
+import os
 
 import jax
 import pytest
@@ -8,19 +9,32 @@ from jaxmdp._core import batching, hardware
 from jaxmdp._core.hardware import on_cpu
 from jaxmdp.models.storage import events as event_storage
 
+# Each core has a test process of its own, so none gains by compiling in pieces.
+os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_cpu_parallel_codegen_split_count=1"
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
-OPTIMISED = ("hard", "learning", "sampling", "problems", "test_bound", "test_cases", "test_device")
+OPTIMISED = ("hard", "learning", "sampling", "test_bound", "test_cases", "test_device")
 
 
 @pytest.fixture(autouse=True)
-def quick_compiling(request):
-    """Compiling is most of the suite's time. Tests of rounding and of long runs keep the optimiser that users get."""
-    needs_optimiser = not {request.path.parent.name, request.path.stem}.isdisjoint(OPTIMISED)
-    jax.config.update("jax_disable_most_optimizations", not needs_optimiser)
+def quick_compiling(request, monkeypatch):
+    """Compiling is most of the suite's time. Tests of rounding and of long runs keep the compiler that users get."""
+    folder, name = request.path.parent.name, request.path.stem
+    quick = name == "test_kernel" or {folder, name}.isdisjoint(OPTIMISED)
+    jax.config.update("jax_disable_most_optimizations", quick)
+    if quick and jax.__version_info__ < (0, 11):
+        # This JAX still has an older code generator, which is three times as quick. No public setting picks it.
+        options = jax._src.compiler.get_compile_options
+
+        def with_older_generator(*arguments, **named):
+            found = options(*arguments, **named)
+            found.env_option_overrides = [*found.env_option_overrides, ("xla_cpu_use_fusion_emitters", False)]
+            return found
+
+        monkeypatch.setattr(jax._src.compiler, "get_compile_options", with_older_generator)
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,7 @@ import pytest
 from jax import lax
 
 import jaxmdp
+from jaxmdp._core import reductions
 from jaxmdp._core.capture import capture, scalar
 from tests.support import KEY
 
@@ -80,8 +81,8 @@ def test_the_users_own_trace_stays(no_compiling):
         jax.nn.relu,
         jax.nn.softplus,
         lambda x: jax.scipy.stats.poisson.pmf(jnp.arange(3), x),
-        jaxmdp.arrays.row_max,
-        jaxmdp.arrays.magnitude,
+        reductions.row_max,
+        reductions.magnitude,
     ],
 )
 def test_library_code_is_the_same_code_each_time(function):
