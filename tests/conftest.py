@@ -16,14 +16,14 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
-OPTIMISED = ("hard", "learning", "sampling", "test_bound", "test_cases", "test_device")
+OPTIMISED = ("hard", "learning", "sampling", "test_bound", "test_device")
 
 
 @pytest.fixture(autouse=True)
 def quick_compiling(request, monkeypatch):
     """Compiling is most of the suite's time. Tests of rounding and of long runs keep the compiler that users get."""
     folder, name = request.path.parent.name, request.path.stem
-    quick = name == "test_kernel" or {folder, name}.isdisjoint(OPTIMISED)
+    quick = name in ("test_kernel", "test_resuming") or {folder, name}.isdisjoint(OPTIMISED)
     jax.config.update("jax_disable_most_optimizations", quick)
     if quick and jax.__version_info__ < (0, 11):
         # This JAX still has an older code generator, which is three times as quick. No public setting picks it.

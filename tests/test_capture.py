@@ -85,6 +85,7 @@ def test_the_users_own_trace_stays(no_compiling):
         reductions.magnitude,
     ],
 )
+@jax.numpy_rank_promotion("allow")
 def test_library_code_is_the_same_code_each_time(function):
     first, second = (capture(lambda x, y=y: function(y * x[None, None]), "f", NUMBER) for y in (1.0, 2.0))
     assert first.code == second.code

@@ -17,7 +17,7 @@ def test_valid_input_passes_debug_nans():
     with jax.debug_nans(True):
         assert jaxmdp.solve(problem.build("sparse")).converged
         assert jaxmdp.solve(CLIFF).converged
-        assert np.isnan(jaxmdp.value_iteration(ROBOT, history=1000).history[-1]).all()
+        assert jaxmdp.value_iteration(ROBOT, history=1000).converged
         assert jaxmdp.occupancy(mdp, policy).sum() > 0
         assert jax.grad(lambda x: jaxmdp.solve(mdp.replace(rewards=x * mdp.rewards)).values.sum())(1.0) > 0
 

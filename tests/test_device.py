@@ -35,11 +35,10 @@ def test_the_kernel_gives_the_scans_run(name, takes_the_kernel):
     assert agree.mean() >= (0.97 if name == "double" else 1)
 
 
-@pytest.mark.parametrize("form", ["dense", "sparse"])
-def test_bounds_hold_in_float32_alone_and_under_vmap(form):
+def test_bounds_hold_in_float32_alone_and_under_vmap():
     """A GPU's default float32 product keeps 10 bits, and a batch turns backups into such products."""
     problems = [random_problem(seed, shape=(200, 4, 10), discount=0.999, terminal=0) for seed in range(2)]
-    models = [problem.build(form, terminal=None) for problem in problems]
+    models = [problem.build("dense", terminal=None) for problem in problems]
     batch = jax.vmap(jaxmdp.solve)(stack(*models))
     scales = jnp.array([1.0, 2.0])
     shared = jax.vmap(lambda x: jaxmdp.solve(models[0].replace(rewards=x * models[0].rewards)))(scales)

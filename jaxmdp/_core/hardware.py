@@ -18,6 +18,9 @@ GPU_SWEEPS = 6
 CPU_OUTCOMES, GPU_OUTCOMES = 2**18, 2**26
 # The events taken at once: on a CPU, enough to make this many outcomes.
 CPU_MIN_OUTCOMES, GPU_EVENTS = 2**12, 16
+# XLA stores the parts of `step` that all actions share, for each event of a group. Past `GPU_OUTCOMES` pairs, that
+# takes gigabytes, so the groups are smaller.
+GPU_FEW_EVENTS = 4
 # A GPU takes this many outcomes in less time than the host takes to ask it which to skip.
 GPU_UNSKIPPED = 2**24
 

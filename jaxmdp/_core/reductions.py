@@ -39,7 +39,7 @@ def row_max(x: Array) -> Array:
 
 @row_max.defjvp
 def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    first = row_argmax(primals[0])[..., None] == jnp.arange(primals[0].shape[-1], dtype=jnp.int32)
+    first = jax.nn.one_hot(row_argmax(primals[0]), primals[0].shape[-1], dtype=bool)
     return row_max(*primals), row_sum(jnp.where(first, tangents[0], 0))
 
 

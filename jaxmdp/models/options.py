@@ -168,7 +168,7 @@ def is_labelled_mask(terminal: Any, num_states: int | None = None) -> bool:
 def as_start(start: Any, num_states: int, names: Names, argument: str = "initial") -> tuple[Any, Any]:
     """A state or a distribution (or None), and whether it is valid."""
     if start is None:
-        return None, np.True_
+        return None, np.array(True)
     axis = Axis("state", num_states, names)
     if names and isinstance(start, numbers.Real):
         (start,) = resolve_numbers([start], axis, argument)
@@ -182,7 +182,7 @@ def as_start(start: Any, num_states: int, names: Names, argument: str = "initial
         return safe_indices(state, num_states), is_index(state, num_states)
     if not 0 <= float(state) < num_states or float(state) % 1:
         raise ValueError(f"{argument} must be a state from 0 to {num_states - 1}, not {start}.")
-    return np.asarray(state, np.int32), np.True_
+    return np.asarray(state, np.int32), np.array(True)
 
 
 @checked

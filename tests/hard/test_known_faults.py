@@ -103,12 +103,11 @@ def test_rare_exits():
         assert abs(solution.values[0] - 0.75) <= solution.error_bound < 1e-4
 
 
-def test_a_cycle_whose_gains_and_losses_cancel_stops_with_the_policys_values():
+def test_a_cycle_whose_gains_and_losses_cancel_stops_with_the_policys_values(float64):
     """The best episode takes a billion steps, and the search for an upper bound does not wait for that."""
     successors = [[[1, 1], [1, 2]], [[0, 0], [0, 0]], [[2, 2], [2, 2]]]
     chances = [[[1, 0], [1 - 1e-9, 1e-9]], [[1, 0]] * 2, [[1, 0]] * 2]
-    with jax.enable_x64():
-        mdp = jaxmdp.sparse(successors, chances, [[1, 1], [-1, -1], [0, 0]], 1, terminal=[2])
-        solution = jaxmdp.solve(mdp, max_iterations=20)
+    mdp = jaxmdp.sparse(successors, chances, [[1, 1], [-1, -1], [0, 0]], 1, terminal=[2])
+    solution = jaxmdp.solve(mdp, max_iterations=20)
     assert_allclose(solution.values, [1, 0, 0], atol=1e-5)
     assert solution.error_bound == np.inf

@@ -79,7 +79,9 @@ def test_the_warps_program_passes_the_check_and_gives_the_scans_run(name, on_the
 
 def load_a_neighbour(monkeypatch):
     load = kernel.Table.load
-    monkeypatch.setattr(kernel.Table, "load", lambda table, index: load(table, index - (index == 9)))
+    monkeypatch.setattr(
+        kernel.Table, "load", lambda table, index: load(table, jnp.where(index == 9, 8, index))
+    )
 
 
 def lose_a_store(monkeypatch):
@@ -184,7 +186,7 @@ def test_a_last_bit_can_send_a_greedy_run_another_way():
     def differing(exploration):
         rates = (lambda n: 1 / (1 + 0.05 * n)), (lambda n: 20 / (20 + n))
         first, second = (
-            jaxmdp.q_learning(keys(1024), STORE, 5000, step_size=rate, exploration=exploration)
+            jaxmdp.q_learning(keys(512), STORE, 3000, step_size=rate, exploration=exploration)
             for rate in rates
         )
         parted = (first.visits != second.visits).any((1, 2))

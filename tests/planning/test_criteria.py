@@ -32,7 +32,7 @@ FINAL = np.linspace(-1, 1, 29)
 
 
 def tilted(problem, theta, xp=jnp):
-    chances = problem.probabilities * xp.exp(theta[1] * TILT)
+    chances = problem.probabilities * xp.exp(theta[1] * TILT.copy())
     return problem._replace(
         rewards=problem.rewards * theta[0], probabilities=chances / chances.sum(-1, keepdims=True)
     )
@@ -155,6 +155,7 @@ def test_average_reward_on_a_periodic_model(precision):
     assert solution.policy[0] == 1
 
 
+@pytest.mark.parametrize("form", ["dense", "streamed"], indirect=True)
 def test_average_reward_transformed(form):
     check_transformed(lambda mdp: jaxmdp.solve_average(mdp).gain, lambda p: best_gain(p.table), ENDLESS, form)
 
@@ -203,6 +204,7 @@ def test_total_reward_where_the_first_policies_are_evaluated_roughly(precision):
     assert solution.error_bound < tolerance(1e-2, 1e-9)
 
 
+@pytest.mark.parametrize("form", ["sparse", "streamed"], indirect=True)
 def test_total_reward_transformed(form):
     check_transformed(
         lambda m: jaxmdp.solve(m).values.sum(), lambda p: best_total(p.table).sum(), SHORTEST_PATH, form
@@ -321,6 +323,7 @@ def test_mixing_policies_reaches_the_optimum_of_the_whole_program(monkeypatch):
     assert_allclose(jaxmdp.solve_constrained(mdp, costs[0], least).costs, least, rtol=1e-5)
 
 
+@pytest.mark.parametrize("form", ["sparse", "streamed"], indirect=True)
 def test_stationary_distribution(form):
     policy = random_policy(ENDLESS, stochastic=True)
     check_transformed(
@@ -348,6 +351,7 @@ def exact_variance(problem, policy):
     return reference.return_variance(problem.table, policy, paid)
 
 
+@pytest.mark.parametrize("form", ["dense", "events"], indirect=True)
 def test_return_variance(form):
     policy = random_policy(EPISODIC, stochastic=True)
     check_transformed(

@@ -73,7 +73,16 @@ def assert_close(found, expected, relative):
         assert_allclose(found[index], expected[index], atol=relative * (1 + np.abs(expected[index]).max()))
 
 
-@pytest.mark.parametrize("kind", ["solve", "soft", "evaluate", "occupancy"])
+@pytest.mark.parametrize(
+    ("kind", "form"),
+    [
+        *(("solve", form) for form in ("dense", "sparse", "streamed")),
+        *(("soft", form) for form in ("events", "streamed")),
+        *(("evaluate", form) for form in ("dense", "sparse")),
+        *(("occupancy", form) for form in ("dense", "events", "streamed")),
+    ],
+    indirect=["form"],
+)
 def test_reverse_mode(kind, form):
     problem = random_problem(terminal=0.1 if form in ("dense", "streamed") else 0)
     found = jax.jit(jax.jacrev(ours(problem, form, kind)))(THETA)

@@ -24,7 +24,16 @@ SOLVERS = {
     "value_iteration": jaxmdp.value_iteration,
     **{name: functools.partial(jaxmdp.policy_iteration, evaluation=name) for name in EVALUATIONS},
 }
+FORMS, PRECISIONS = ["dense", "sparse", "events", "streamed"], ["float32", "float64"]
 PROBLEMS = [random_problem(0), random_problem(1, terminal=0, discount=0.99)]
+
+
+def in_every_form(name, options):
+    """Each option meets each form. The precisions take turns, so that each meets both."""
+    cases = [
+        (x, form, PRECISIONS[(i + j) % 2]) for i, x in enumerate(options) for j, form in enumerate(FORMS)
+    ]
+    return pytest.mark.parametrize((name, "form", "precision"), cases, indirect=["form", "precision"])
 
 
 def check_optimal(solution, problem, temperature=0.0):
@@ -37,13 +46,15 @@ def check_optimal(solution, problem, temperature=0.0):
     assert_allclose(solution.q_values, reference.bellman(table, exact), atol=2 * float(solution.error_bound))
 
 
-@pytest.mark.parametrize("solver", SOLVERS)
+@in_every_form("solver", SOLVERS)
 def test_optimal(solver, form, precision):
     for problem in PROBLEMS:
         check_optimal(SOLVERS[solver](problem.build(form)), problem)
 
 
-@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize(
+    ("solver", "form"), list(zip(SOLVERS, [*FORMS[::-1], "streamed"])), indirect=["form"]
+)
 def test_under_jit_and_vmap(solver, form):
     episodic = solver == "solve"
     problems = PROBLEMS if episodic else [PROBLEMS[1], random_problem(2, terminal=0)]
@@ -53,7 +64,7 @@ def test_under_jit_and_vmap(solver, form):
         check_optimal(element(solutions, index), problem)
 
 
-@pytest.mark.parametrize("evaluation", EVALUATIONS)
+@in_every_form("evaluation", EVALUATIONS)
 def test_evaluate(evaluation, form, precision):
     stochastic = (evaluation == "iterative") == (precision == "float32")
     for problem in PROBLEMS:
@@ -63,6 +74,7 @@ def test_evaluate(evaluation, form, precision):
         assert solution.error_bound < tolerance(1e-2)
 
 
+@pytest.mark.parametrize("form", ["dense", "streamed"], indirect=True)
 def test_evaluate_many_policies(form):
     policies = np.stack([random_policy(PROBLEMS[0], seed, stochastic=True) for seed in range(3)])
     solutions = jax.jit(jax.vmap(jaxmdp.evaluate, (None, 0)))(PROBLEMS[0].build(form), policies)
@@ -70,7 +82,7 @@ def test_evaluate_many_policies(form):
         assert_within_bound(element(solutions, index), reference.evaluate(PROBLEMS[0].table, policy))
 
 
-@pytest.mark.parametrize("stochastic", [False, True])
+@in_every_form("stochastic", [False, True])
 def test_occupancy(form, precision, stochastic):
     for problem in PROBLEMS:
         mdp, policy = problem.build(form), random_policy(problem, stochastic=stochastic)
@@ -78,9 +90,10 @@ def test_occupancy(form, precision, stochastic):
         assert_allclose(jaxmdp.occupancy(mdp, policy), exact, atol=tolerance(5e-5))
 
 
-def test_temperature(form, precision):
+@in_every_form("temperatures", [(1.0, 1e-2)])
+def test_temperature(temperatures, form, precision):
     for problem in PROBLEMS:
-        for temperature in (1.0, 1e-2):
+        for temperature in temperatures:
             solution = jaxmdp.solve(problem.build(form), temperature=temperature)
             check_optimal(solution, problem, temperature)
             assert_allclose(np.exp(solution.log_policy), solution.policy, atol=tolerance(1e-6))
@@ -117,7 +130,7 @@ def test_histories(float64):
 def test_a_warm_start_saves_iterations():
     mdp = PROBLEMS[1].build("sparse")
     cold = jaxmdp.value_iteration(mdp, tol=1e-2)
-    assert jaxmdp.value_iteration(mdp, tol=1e-2, initial_values=cold.values).iterations < cold.iterations / 2
+    assert jaxmdp.value_iteration(mdp, tol=1e-2, initial_values=cold.values).iterations < cold.iterations // 2
 
 
 def test_new_numbers_do_not_compile(form, no_compiling):

@@ -111,6 +111,10 @@ class Storage(abc.ABC):
         """A form that may skip outcomes which hold this much probability in all. It has no derivatives."""
         return self
 
+    def shortened(self) -> tuple[Array | int, list["Storage"]]:
+        """Forms whose loops over outcomes have fixed lengths, then this one, and the first that leaves out no more."""
+        return 0, [self]
+
     def for_sharding(self) -> "Storage":
         """The same form, ready for the leaves in `state_axes` to be cut into ranges of states."""
         if not self.state_axes:

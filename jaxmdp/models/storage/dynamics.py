@@ -132,7 +132,10 @@ class Groups(NamedTuple):
 
 def group_size(pairs: Pairs) -> int:
     """With two events at a time, a CPU fuses `step`, the gather and the sum into one pass along the states."""
-    return max(2, hardware.CPU_MIN_OUTCOMES // math.prod(pairs.shape)) if on_cpu() else hardware.GPU_EVENTS
+    count = math.prod(pairs.shape)
+    if on_cpu():
+        return max(2, hardware.CPU_MIN_OUTCOMES // count)
+    return hardware.GPU_EVENTS if count <= hardware.GPU_OUTCOMES else hardware.GPU_FEW_EVENTS
 
 
 def add_terms(

@@ -16,6 +16,7 @@ from jaxmdp._core.hardware import on_cpu
 from jaxmdp._core.indexing import add_at, lookup, take
 from jaxmdp._core.pytrees import pytree
 from jaxmdp._core.tracing import partial_jvp, stand_in
+from jaxmdp._core.xla import unfused
 from jaxmdp.models.categorical import Categorical, categorical, cumulative_table
 from jaxmdp.models.rows import average_rewards, normalise, safe_indices
 from jaxmdp.models.storage.base import RowFunction, Sampler, Storage, Terms
@@ -28,6 +29,8 @@ T = TypeVar("T")
 _MAX_TABLE, _SHORT_ROW = 2**22, 4
 # The most outcomes that a solve keeps, of the whole model or of one policy.
 _MAX_KEPT = 2**25
+# A GPU gets sweeps of fixed length for up to this many groups of events, which then need no word from the host.
+_FIXED_GROUPS = 2
 
 
 @pytree
@@ -91,7 +94,12 @@ class EventStorage(Storage):
         )
 
     def expect(self, values: Array) -> Array:
-        return self.expect_terms(lambda successors, _: (take(values, successors),), self._pairs.states)[0]
+        rows, states = self, self._pairs.states
+        if not on_cpu() and self.dynamics.shares_probabilities:
+            # Tied to the values, the successors are worked out in each sweep. XLA would store gigabytes of their parts.
+            states, values = unfused((states, values))
+            rows = dataclasses.replace(self, states=states)
+        return rows.expect_terms(lambda successors, _: (take(values, successors),), states)[0]
 
     def expect_terms(self, terms: Terms, states: Array) -> tuple[Array, ...]:
         if not self.dynamics.shares_probabilities:
@@ -108,7 +116,11 @@ class EventStorage(Storage):
                 *group,
             )
 
-        zeros = (jnp.zeros(self._pairs.shape[::-1], x.dtype) for x in jax.eval_shape(terms, states, states))
+        # Zeros that depend on the states are written afresh, where constant ones would be stored and then copied.
+        zero = 0 if on_cpu() else jnp.minimum(states[0], 0)
+        zeros = (
+            jnp.full(self._pairs.shape[::-1], zero, x.dtype) for x in jax.eval_shape(terms, states, states)
+        )
         return tuple(total.T for total in self._fold(add, tuple(zeros)))
 
     def spread(self, weights: Array, values: Array) -> Array:
@@ -156,6 +168,18 @@ class EventStorage(Storage):
         return dataclasses.replace(
             self, groups=groups._replace(successors=groups.fold(keep, table, 0, len(table)))
         )
+
+    def shortened(self) -> tuple[Array | int, list[Storage]]:
+        groups = self.groups
+        if on_cpu() or groups is None or groups.needed is None:
+            return super().shortened()
+
+        def first(count: int) -> Storage:
+            return dataclasses.replace(
+                self, groups=jax.tree.map(lambda x: x[:count], groups._replace(needed=None))
+            )
+
+        return groups.needed - 1, [*map(first, range(1, 1 + _FIXED_GROUPS)), self]
 
     def for_sharding(self) -> Storage:
         return dataclasses.replace(self, states=self._pairs.states)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from types import MappingProxyType
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -108,9 +109,9 @@ class SparseStorage(Storage):
         _, num_states, num_actions = amounts.shape
         if self._is_tiny and not on_cpu():
             # A GPU adds a scatter's repeated entries in any order, so results would differ between runs.
-            return jnp.where(self.successors[..., None] == jnp.arange(num_states), amounts[..., None], 0).sum(
-                0
-            )
+            return jnp.where(
+                jax.nn.one_hot(self.successors, num_states, dtype=bool), amounts[..., None], 0
+            ).sum(0)
         # Tied to the amounts, the indices are batched with them, and such a scatter is five times as fast.
         successors = jnp.where(jnp.isnan(amounts), 0, self.successors)
         places = *jnp.indices(amounts.shape, jnp.int32, sparse=True)[1:], successors

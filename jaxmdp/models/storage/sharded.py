@@ -57,13 +57,15 @@ class ShardedStorage(Storage):
         return dataclasses.replace(self, rows=self._on_each_device(change, specs, (argument, spec)))
 
     def expect(self, values: Array) -> Array:
-        expected = self._on_each_device(type(self.rows).expect, SPLIT, (values, COPIED))
-        return lax.with_sharding_constraint(expected[: self.num_states], NamedSharding(self.mesh, SPLIT))
+        return self._by_state(self._on_each_device(type(self.rows).expect, SPLIT, (values, COPIED)))
+
+    def _by_state(self, table: Array) -> Array:
+        return lax.with_sharding_constraint(table[: self.num_states], NamedSharding(self.mesh, SPLIT))
 
     def expect_terms(self, terms: Terms, states: Array) -> tuple[Array, ...]:
         arguments = (_as_pytree(terms), COPIED), (states, SPLIT)
         found = self._on_each_device(type(self.rows).expect_terms, SPLIT, *arguments)
-        return tuple(x[: self.num_states] for x in found)
+        return tuple(map(self._by_state, found))
 
     def spread(self, weights: Array, values: Array) -> Array:
         weights = jnp.pad(weights, ((0, -len(weights) % self.mesh.size), (0, 0)))

@@ -11,7 +11,7 @@ from jaxmdp.planning.engine.certificate import Setup, conclude, solve_and_certif
 from jaxmdp.planning.engine.choice import Choice
 from jaxmdp.planning.engine.compensated import Criterion
 from jaxmdp.planning.engine.loop import Iterate, Method, run
-from jaxmdp.planning.engine.methods import finishing
+from jaxmdp.planning.engine.methods import Sweeps, finishing
 from jaxmdp.planning.engine.outcome import LOOSE_BOUND, UNREFINED, Outcome, decide, judge
 from jaxmdp.planning.solution import Status
 
@@ -23,7 +23,7 @@ _ONE_SIZE, _FEW_STEPS = 16, 4
 def search(
     mdp: MDP, choice: Choice, method: Method, start: Array | None, tol: Array | None, done: int, limit: Array
 ) -> Outcome:
-    centred = Centred.of(mdp, choice, tol)
+    centred = Centred.of(mdp, choice, tol, keeps_actions=not isinstance(method, Sweeps))
     found, iterations, *_ = run(centred, method, centred.first(start), done, limit)
     offset, bound = centred.offset(found), centred.bound(found)
     # Where Q-values or rewards cancel, a value is as uncertain as its parts are large.
@@ -38,7 +38,7 @@ def search(
         values=found.backed_up,
         q=found.q,
         offset=offset,
-        decision=decide(choice, found.q, choice.act(mdp, found.q)),
+        decision=decide(choice, found.q, centred.policy(found)),
         bounds=jnp.where(mdp.terminal, 0, bound),
         status=jnp.where(unrefined, UNREFINED, status),
         iterations=iterations,

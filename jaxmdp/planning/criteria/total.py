@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.tree_util import Partial
 
 from jaxmdp._core.batching import select, when
+from jaxmdp._core.floats import unit_roundoff
 from jaxmdp._core.indexing import pick, take
 from jaxmdp._core.reductions import magnitude, row_argmax
 from jaxmdp.models.graph import can_reach, ending_policy
@@ -28,6 +29,8 @@ from jaxmdp.planning.solution import Status
 
 # The outcomes and the sweeps that the search for an upper bound may spend on a small model.
 _CEILING_WORK, _CEILING_SWEEPS = 10**9, 20_000
+# The sweeps after which it gives up some tightness to finish.
+_PATIENCE = 50
 
 
 class _Total(Criterion):
@@ -68,7 +71,7 @@ def search(
 ) -> Outcome:
     values, iterations, preferred = jnp.zeros(mdp.num_states, mdp.dtype), jnp.int32(done), mdp.allowed
     if start is not None or isinstance(method, Sweeps):
-        centred = Centred.of(mdp, choice, None)
+        centred = Centred.of(mdp, choice, None, keeps_actions=False)
         guess = centred.first(start)
         if isinstance(method, Sweeps):
             # Sweeps may settle on a value that no ending policy earns, or never settle. They only give a start.
@@ -121,7 +124,11 @@ def _ceiling(mdp: MDP, found: Iterate, errors: Array, limit: Array) -> tuple[Arr
         ceiling = carry[0]
         q, rounding = advantages(mdp, mdp.rewards, *ceiling, resolution)
         excess = jnp.where(mdp.live, q + rounding + reward_error(mdp)[:, None], -jnp.inf)
-        raised = when((excess > 0).any(), lambda _: _raised(mdp, ceiling, excess, rounding), ceiling)
+        raised = when(
+            (excess > 0).any(),
+            lambda _: _raised(mdp, ceiling, excess, rounding, carry[2] >= _PATIENCE),
+            ceiling,
+        )
         return raised, ((raised[0] == ceiling[0]) & (raised[1] == ceiling[1])).all(), carry[2] + 1
 
     # The errors bound those of the policy's exact values, so a gain beyond them is real.
@@ -140,7 +147,9 @@ def _ceiling(mdp: MDP, found: Iterate, errors: Array, limit: Array) -> tuple[Arr
     return jnp.where(holds, (high - found.values) + (low - found.remainder), jnp.inf), fault
 
 
-def _raised(mdp: MDP, ceiling: tuple[Array, Array], excess: Array, rounding: Array) -> tuple[Array, Array]:
+def _raised(
+    mdp: MDP, ceiling: tuple[Array, Array], excess: Array, rounding: Array, impatient: Array
+) -> tuple[Array, Array]:
     """Around a free loop, rounding leaves no room to spare. But an action that earns nothing is worth no more
     than its best successor, exactly, so a state rises no further than that."""
     high, low = ceiling
@@ -156,6 +165,9 @@ def _raised(mdp: MDP, ceiling: tuple[Array, Array], excess: Array, rounding: Arr
     room = (cap[0] - high[:, None]) + (cap[1] - low[:, None])
     # Overshooting by two roundings leaves the next sweep some room.
     wish = jnp.where(excess > 0, excess + 2 * rounding, 0)
+    # A free loop with a rare exit would creep up for ever, so where the room is negligible it is taken at once.
+    negligible = room <= unit_roundoff(mdp.dtype) ** 0.5 * jnp.abs(high)[:, None] + 1e-22
+    wish = jnp.where(impatient & negligible & (excess > 0), jnp.maximum(wish, room), wish)
     action = row_argmax(jnp.where(excess > 0, jnp.minimum(wish, room), 0))
     wish, room = pick(wish, action), pick(room, action)
     raised = select(room <= wish, (pick(cap[0], action), pick(cap[1], action)), add(high, low, wish))

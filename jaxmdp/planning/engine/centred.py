@@ -35,10 +35,17 @@ class Centred:
     choice: Choice
     tol: Array | None
     worst_reward_error: Array
+    keeps_actions: bool  # with which XLA can drop the Q-values between iterations
 
     @classmethod
-    def of(cls, mdp: MDP, choice: Choice, tol: Array | None) -> "Centred":
-        return cls(without_rare_events(mdp, unit_roundoff(mdp.dtype)), choice, tol, reward_error(mdp).max())
+    def of(cls, mdp: MDP, choice: Choice, tol: Array | None, keeps_actions: bool = True) -> "Centred":
+        return cls(
+            without_rare_events(mdp, unit_roundoff(mdp.dtype)),
+            choice,
+            tol,
+            reward_error(mdp).max(),
+            keeps_actions and choice.is_greedy,
+        )
 
     def first(self, values: Array | None) -> Iterate:
         if values is not None:
@@ -50,8 +57,11 @@ class Centred:
     def after(self, iterate: Iterate, correction: Array) -> Iterate:
         return self._visit(iterate.values + correction, iterate.spread)
 
+    def policy(self, iterate: Iterate) -> Array:
+        return iterate.policy if self.keeps_actions else self.choice.act(self.mdp, iterate.q)
+
     def system(self, iterate: Iterate) -> System:
-        return System.of(self.mdp, self.choice.act(self.mdp, iterate.q), is_unpinned(self.mdp))
+        return System.of(self.mdp, self.policy(iterate), is_unpinned(self.mdp))
 
     def offset(self, iterate: Iterate) -> Array:
         """The constant that turns `backed_up` into the answer."""
@@ -103,4 +113,7 @@ class Centred:
         # Rounding can pile up over the horizon, and then iterates cycle or flip between tied actions for ever.
         noise = rounding * jnp.minimum(1 / mdp.complement, 1e-3 / unit_roundoff(mdp.dtype))
         stalled = (spread >= last_spread) & (spread <= noise)
-        return Iterate(values, q, backed_up, gain, change - gain, spread, target, rounding, stalled)
+        policy = self.choice.act(mdp, q) if self.keeps_actions else None
+        return Iterate(
+            values, q, backed_up, gain, change - gain, spread, target, rounding, stalled, policy=policy
+        )

@@ -28,10 +28,10 @@ class Iterate(NamedTuple):
     target: Array  # the spread that is small enough
     rounding: Array  # bounds the error of `backed_up`, overall or in each state
     stopped: Array  # whether going on is useless
+    policy: Any = None  # if the backup keeps it
     cautious: Any = False  # set by the loop: whether shortcuts have failed, and must stop
     remainder: Any = None  # what rounding took from `values`
     errors: Any = None  # [S, A]: bounds the error of `q`
-    policy: Any = None
     same_policy: Any = False  # as the iterate before
     setbacks: Any = None  # steps that kept this policy and gained too little
     reluctance: Any = None  # [S]: how many tolerances an action must gain to be taken

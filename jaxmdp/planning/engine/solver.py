@@ -32,6 +32,10 @@ from jaxmdp.planning.solution import Solution, Status
 
 Solver = Callable[..., Solution]
 
+# A traced solve reserves the refinement's memory whether or not it is used, and with a `tol` it rarely is. Above
+# this size that would cost gigabytes, so only a plain call refines.
+_MOST_REFINED_PAIRS = 2**24
+
 
 def find_fixed_point(
     mdp: MDP,
@@ -168,6 +172,8 @@ def _solve(
         if stage == "search":
             return rough
         wanted = rough.status == UNREFINED
+        if tol is not None and mdp.allowed.size > _MOST_REFINED_PAIRS:
+            return rough._replace(status=jnp.where(wanted, jnp.int32(Status.PRECISION_LIMIT), rough.status))
         return when(wanted, lambda x: refine(x.values + x.offset, x.bounds, x.iterations, wanted), rough)
 
     def search(mdp: MDP, choice: Choice, controls: Controls) -> Outcome:

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp._core.batching import repeat
 from jaxmdp._core.floats import contract
 from jaxmdp.planning.linear.direct import gauss_jordan
 from jaxmdp.planning.linear.sweeps import sweep
@@ -29,11 +28,11 @@ def accelerate(system: System, attempt: Attempt, goal: Goal) -> Attempt:
         size = system.size(before.residual)
         b = before.residual / size
 
-        def one_sweep(z: Array) -> Array:
+        def one_sweep(system: System, z: Array) -> Array:
             return b + system.apply(z)
 
-        step = repeat(one_sweep, b, length - 1)
-        left = one_sweep(step) - step
+        step = system.repeat(one_sweep, b, length - 1)
+        left = one_sweep(system, step) - step
         blocks = [(step, b - left), *earlier]
         effects = jnp.stack([*(effect for _, effect in blocks), left])
         products = contract("is,js->ij", effects[:-1], effects)

@@ -1,15 +1,16 @@
 """Plain sweeps."""
 
-from jaxmdp._core.batching import repeat
 from jaxmdp.planning.linear.system import Attempt, Goal, System
 
 
 def sweep(system: System, attempt: Attempt, goal: Goal) -> Attempt:
     """Sums `b + apply(b) + ...`. The terms shrink with their own rounding, so this never stalls."""
 
-    def add_term(attempt: Attempt) -> Attempt:
+    def add_term(system: System, attempt: Attempt) -> Attempt:
         return Attempt(
             attempt.solution + attempt.residual, system.apply(attempt.residual), attempt.sweeps + 1
         )
 
-    return repeat(add_term, attempt, goal.max_sweeps - attempt.sweeps, lambda a: goal.is_met(system, a))
+    return system.repeat(
+        add_term, attempt, goal.max_sweeps - attempt.sweeps, lambda a: goal.is_met(system, a)
+    )

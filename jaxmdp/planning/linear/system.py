@@ -7,15 +7,21 @@ Deflation passes each state's rounding to all the others, so values of very diff
 """
 
 import dataclasses
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
+from jaxmdp._core import batching
 from jaxmdp._core.pytrees import pytree, static
 from jaxmdp._core.reductions import magnitude
 from jaxmdp.models.chain import Chain, chain_of
 from jaxmdp.models.mdp import MDP
+from jaxmdp.models.storage.base import Storage
+
+T = TypeVar("T")
 
 # The most probability that a sweep or a backup may leave out.
 MOST_SKIPPED = 1e-4
@@ -75,6 +81,22 @@ class System:
     def rough(self) -> "System":
         """Close enough to steer by: it may skip a hundredth of the probability that the discount takes."""
         return self.skipping(jnp.minimum(self.complement / 100, MOST_SKIPPED))
+
+    def repeat(
+        self,
+        step: Callable[["System", T], T],
+        value: T,
+        count: Array | int,
+        done: Callable[[T], Array] | None = None,
+    ) -> T:
+        """`batching.repeat` of a sweep, on the shortest form of the chain that will do."""
+
+        def on(storage: Storage, value: T) -> T:
+            system = dataclasses.replace(self, chain=Chain(storage, self.chain.weights))
+            return batching.repeat(functools.partial(step, system), value, count, done)
+
+        index, storages = self.chain.storage.shortened()
+        return lax.switch(index, [functools.partial(on, storage) for storage in storages], value)
 
     def size(self, z: Array) -> Array:
         """The norm that a step of the chain cannot increase."""
