@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp._core.batching import repeat
+from jaxmdp._core.batching import repeat, when
 from jaxmdp._core.compiling import compiled
 from jaxmdp._core.floats import unit_roundoff
 from jaxmdp._core.inputs import require_choice
@@ -106,12 +106,13 @@ def _occupancy(
     source = initial.at[-1].add(jnp.where(system.deflated, mdp.discount * horizon, 0))
     found = visits(system, jnp.where(accepted, source, 0), _limit(mdp, accepted), evaluation)
     usable = accepted & jnp.isfinite(found).all()
-    # Without an end the total is known, and it holds most of the error. That belongs where visits go on.
-    later = repeat(lax.stop_gradient(system.chain).spread, lax.stop_gradient(found), _FEW_STEPS)
-    found += (
-        jnp.where(is_unpinned(mdp), (horizon - found.sum()) / stand_in(later.sum(), later.sum() > 0, 1), 0)
-        * later
-    )
+
+    def restore_total(found: Array) -> Array:
+        """Without an end the total is known, and it holds most of the error. That belongs where visits go on."""
+        later = repeat(lax.stop_gradient(system.chain).spread, lax.stop_gradient(found), _FEW_STEPS)
+        return found + (horizon - found.sum()) / stand_in(later.sum(), later.sum() > 0, 1) * later
+
+    found = when(is_unpinned(mdp), restore_total, found)
     by_pair = found[:, None] * jnp.where(mdp.live, as_probabilities(mdp, policy), 0)
     return nan_unless(usable, by_pair), accepted, usable
 

@@ -26,7 +26,7 @@ class Controls(NamedTuple):
     max_iterations: Any = None
     valid: Any = ()  # a pytree of flags, one for each check of traced input
     done: Any = 0  # the iterations that the start counts as
-    rough: tuple[Array, Array, Array] | None = None  # the values, bounds and iterations of a search to refine
+    rough: tuple[Array, Array] | None = None  # the values and iterations of a search to refine
     refusal: Any = None  # set by `admit`: the status that the input earns before any work
 
     @classmethod

@@ -70,7 +70,7 @@ def fixed_point_solver(mdp: MDP, method: Method, history: int = 0) -> Solver:
         rough = solve(mdp, choice, controls, strict=strict, stage="search")
         if int(rough.status) != UNREFINED:
             return rough
-        controls = controls._replace(rough=(rough.values, rough.error_bounds, rough.iterations))
+        controls = controls._replace(rough=(rough.values, rough.iterations))
         return solve(mdp, choice, controls, strict=strict, stage="refine")
 
     return solver
@@ -160,9 +160,7 @@ def _solve(
             # Every policy's values are shown, so every one must be right in each state.
             return discounted.refine(mdp, choice, method, controls.start_or_zeros(mdp), tol, done, limit)
 
-        def refine(values: Array, bounds: Array, done: Array, wanted: Array | bool = True) -> Outcome:
-            # A value that is lost in the bound is better found afresh.
-            start = jnp.where(mdp.terminal | (jnp.abs(values) <= bounds), 0, values)
+        def refine(start: Array, done: Array, wanted: Array | bool = True) -> Outcome:
             most = jnp.where(wanted, done + jnp.minimum(limit, MAX_INT32 - done), 0)
             return discounted.refine(mdp, choice, method, start, tol, done, most)
 
@@ -174,7 +172,7 @@ def _solve(
         wanted = rough.status == UNREFINED
         if tol is not None and mdp.allowed.size > _MOST_REFINED_PAIRS:
             return rough._replace(status=jnp.where(wanted, jnp.int32(Status.PRECISION_LIMIT), rough.status))
-        return when(wanted, lambda x: refine(x.values + x.offset, x.bounds, x.iterations, wanted), rough)
+        return when(wanted, lambda x: refine(x.values + x.offset, x.iterations, wanted), rough)
 
     def search(mdp: MDP, choice: Choice, controls: Controls) -> Outcome:
         limit = controls.limit(default_max_iterations(mdp))

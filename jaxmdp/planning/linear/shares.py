@@ -5,6 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmdp._core.batching import repeat, when
 from jaxmdp._core.floats import unit_roundoff
 from jaxmdp._core.tracing import stand_in
 from jaxmdp.planning.linear.choose import Evaluation, is_direct, solve_system
@@ -33,11 +34,11 @@ def long_run_shares(
     if iterative:
         frozen = dataclasses.replace(lax.stop_gradient(system), lazy=True, transposed=True)
         # Only roughly, and in vain if the chain is slow: any anchor is right, and a common one is accurate.
-        goal = Goal(0.01, jnp.minimum(max_sweeps, 100 + len(initial)))
+        goal = Goal(0.01, jnp.where(system.deflated, jnp.minimum(max_sweeps, 100 + len(initial)), 0))
         rough = solve_system(frozen.rough, jnp.full_like(initial, 0.5 / len(initial)), goal, "iterative")
         system = dataclasses.replace(system, anchor=rough.solution.argmax().astype(jnp.int32))
     source = jnp.where(system.deflated, jnp.zeros_like(initial).at[system.anchor_state].set(1), initial)
     shares = visits(system, source, max_sweeps, evaluation, periodic=True)
-    for _ in range(_SMOOTHING_STEPS * iterative):
-        shares = jnp.where(system.deflated, system.chain.spread(shares), shares)
+    if iterative:
+        shares = when(system.deflated, lambda x: repeat(system.chain.spread, x, _SMOOTHING_STEPS), shares)
     return shares, system.anchor
