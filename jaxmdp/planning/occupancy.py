@@ -6,7 +6,6 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp._core.batching import repeat, when
 from jaxmdp._core.compiling import compiled
 from jaxmdp._core.floats import unit_roundoff
 from jaxmdp._core.inputs import require_choice
@@ -25,9 +24,6 @@ from jaxmdp.planning.linear.choose import EVALUATIONS, Evaluation, is_direct
 from jaxmdp.planning.linear.shares import long_run_shares, visits
 from jaxmdp.planning.linear.system import System, is_unpinned
 from jaxmdp.planning.solution import SolveError, Status
-
-# Enough for the visits of most passing states to have moved on.
-_FEW_STEPS = 4
 
 
 def occupancy(mdp: MDP, policy: Policy, *, evaluation: Evaluation = None) -> Array:
@@ -106,13 +102,13 @@ def _occupancy(
     source = initial.at[-1].add(jnp.where(system.deflated, mdp.discount * horizon, 0))
     found = visits(system, jnp.where(accepted, source, 0), _limit(mdp, accepted), evaluation)
     usable = accepted & jnp.isfinite(found).all()
-
-    def restore_total(found: Array) -> Array:
-        """Without an end the total is known, and it holds most of the error. That belongs where visits go on."""
-        later = repeat(lax.stop_gradient(system.chain).spread, lax.stop_gradient(found), _FEW_STEPS)
-        return found + (horizon - found.sum()) / stand_in(later.sum(), later.sum() > 0, 1) * later
-
-    found = when(is_unpinned(mdp), restore_total, found)
+    # Without an end the total is known, and it holds most of the error. That belongs to the states which the
+    # chain keeps returning to, and not to those that it passes, whose visits are far below the mean.
+    shares = lax.stop_gradient(
+        found * jnp.minimum(10 * found / stand_in(found.mean(), found.mean() > 0, 1), 1)
+    )
+    missing = (horizon - found.sum()) / stand_in(shares.sum(), shares.sum() > 0, 1)
+    found += jnp.where(is_unpinned(mdp) & usable, missing, 0) * stand_in(shares, usable, 0)
     by_pair = found[:, None] * jnp.where(mdp.live, as_probabilities(mdp, policy), 0)
     return nan_unless(usable, by_pair), accepted, usable
 
