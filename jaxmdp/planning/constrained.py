@@ -12,7 +12,7 @@ from jaxmdp._core.tracing import is_traced
 from jaxmdp._core.types import Labelled, Numbers
 from jaxmdp.models.labels import axes, by_label
 from jaxmdp.models.mdp import MDP, require_model
-from jaxmdp.planning.criteria.constrained import solve_by_mixing, solve_paying, solve_whole
+from jaxmdp.planning.criteria.constrained import solve_by_mixing, solve_for_rewards, solve_whole
 from jaxmdp.planning.occupancy import occupancy
 from jaxmdp.planning.solution import SolveError
 
@@ -82,7 +82,7 @@ def solve_constrained(mdp: MDP, costs: Labelled, limits: Numbers) -> Constrained
     def certify(visits: np.ndarray, prices: np.ndarray) -> tuple[ConstrainedSolution, np.ndarray, float]:
         """The program's policy, evaluated afresh; how far it passes each limit; and the share that it may lose."""
         # The program says nothing of states that it never visits. The priced model does, and checks the program.
-        priced = solve_paying(mdp, tables[0] - np.tensordot(prices, tables[1:], 1))
+        priced = solve_for_rewards(mdp, tables[0] - np.tensordot(prices, tables[1:], 1))
         greedy = np.arange(mdp.num_actions) == np.asarray(priced.policy)[:, None]
         weights = np.where(visits.any(1, keepdims=True), visits, greedy)
         policy = jnp.asarray(weights / weights.sum(1, keepdims=True), mdp.dtype)
@@ -115,7 +115,9 @@ def solve_constrained(mdp: MDP, costs: Labelled, limits: Numbers) -> Constrained
     margins = np.zeros_like(finite)
     for _ in range(_ATTEMPTS):
         if (answer := solve_by_mixing(mdp, tables, finite - margins)) is None:
-            least = [float(f"{-_from_start(mdp, solve_paying(mdp, -cost).values):.6g}") for cost in costs]
+            least = [
+                float(f"{-_from_start(mdp, solve_for_rewards(mdp, -cost).values):.6g}") for cost in costs
+            ]
             raise SolveError(
                 f"No policy meets the limits {limits.ravel().tolist()}. Each alone, the costs can fall to {least}."
             )

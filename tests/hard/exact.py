@@ -73,13 +73,16 @@ class Exact:
 
     def optimum(self, policy, temperature=0):
         """The best values, by policy iteration from a policy that ends, and the chain that earns them."""
+        repeats = 0
         for _ in range(100):
             chain = self.chain(policy)
             values = chain.solve(self.earned(policy, None, temperature))
             q = self.backup(values)
             if temperature:
                 better = self.weights(np.exp((q - q.max(1, keepdims=True)) / temperature))
-                if np.abs(better - self.weights(policy)).max() < 1e-11:
+                # The loss is still linear in a chance that should vanish, so it takes two more steps.
+                repeats += np.abs(better - self.weights(policy)).max() < 1e-11
+                if repeats > 2:
                     break
             else:
                 noise = 4 * np.finfo(WIDE).eps * chain.solve(self.earned(policy, np.abs(self.rewards)))

@@ -50,7 +50,7 @@ def check(job):
 if __name__ == "__main__":
     work, counts = list(jobs(int(sys.argv[1]) if sys.argv[1:] else 20_000)), collections.Counter()
     with multiprocessing.get_context("spawn").Pool(cores(), maxtasksperchild=1) as pool:
-        for name, verdict, details in itertools.chain.from_iterable(pool.imap_unordered(check, work)):
+        for name, verdict, details in itertools.chain.from_iterable(pool.imap_unordered(check, work[::-1])):
             counts[name, verdict] += 1
             if details:
                 print(f"{name} {verdict}: {details}", file=sys.stderr, flush=True)

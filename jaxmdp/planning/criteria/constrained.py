@@ -14,7 +14,7 @@ from jaxmdp._core.floats import unit_roundoff
 from jaxmdp.models.mdp import MDP
 from jaxmdp.models.operators import with_rewards
 from jaxmdp.planning.occupancy import occupancy
-from jaxmdp.planning.solution import Solution, SolveError
+from jaxmdp.planning.solution import Solution, SolveError, Status
 from jaxmdp.planning.solve import solve
 
 _TOLERANCE = 1e-9
@@ -25,8 +25,12 @@ _POLICIES_FOR_A_LIMIT = 500
 Answer = tuple[np.ndarray, np.ndarray]
 
 
-def solve_paying(mdp: MDP, rewards: np.ndarray) -> Solution:
-    return solve(with_rewards(mdp, jnp.asarray(rewards, mdp.dtype)))
+def solve_for_rewards(mdp: MDP, rewards: np.ndarray) -> Solution:
+    """A loose bound will do, since prices that cancel the rewards leave values with no size to be relative to."""
+    priced = with_rewards(mdp, jnp.asarray(rewards, mdp.dtype))
+    solution = solve(priced, strict=False)
+    # Any other failure is solved again, to raise its error.
+    return solution if solution.status <= Status.PRECISION_LIMIT else solve(priced)
 
 
 def solve_whole(mdp: MDP, tables: np.ndarray, limits: np.ndarray) -> Answer | None:
@@ -62,7 +66,7 @@ def solve_by_mixing(mdp: MDP, tables: np.ndarray, limits: np.ndarray) -> Answer 
 
     def add_best(prices: np.ndarray) -> bool:
         """Whether it beats all the others at these prices of the reward and the costs."""
-        policies.append(solve_paying(mdp, np.tensordot(prices, tables, 1)).policy)
+        policies.append(solve_for_rewards(mdp, np.tensordot(prices, tables, 1)).policy)
         terms = tables * visits_of(policies[-1])
         totals.append(terms.sum((1, 2)))
         sizes.append(np.abs(terms).sum((1, 2)))

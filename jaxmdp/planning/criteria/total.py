@@ -124,12 +124,11 @@ def _ceiling(mdp: MDP, found: Iterate, errors: Array, limit: Array) -> tuple[Arr
         ceiling = carry[0]
         q, rounding = advantages(mdp, mdp.rewards, *ceiling, resolution)
         excess = jnp.where(mdp.live, q + rounding + reward_error(mdp)[:, None], -jnp.inf)
+        impatient, unchanged = carry[2] >= _PATIENCE, (ceiling, jnp.bool_(True))
         raised = when(
-            (excess > 0).any(),
-            lambda _: _raised(mdp, ceiling, excess, rounding, carry[2] >= _PATIENCE),
-            ceiling,
+            ~(excess <= 0).all(), lambda _: _raised(mdp, ceiling, excess, rounding, impatient), unchanged
         )
-        return raised, ((raised[0] == ceiling[0]) & (raised[1] == ceiling[1])).all(), carry[2] + 1
+        return *raised, carry[2] + 1
 
     # The errors bound those of the policy's exact values, so a gain beyond them is real.
     doubt = found.errors + (errors + reward_error(mdp))[:, None] + ROUND_UP * expect(mdp, errors)
@@ -149,9 +148,12 @@ def _ceiling(mdp: MDP, found: Iterate, errors: Array, limit: Array) -> tuple[Arr
 
 def _raised(
     mdp: MDP, ceiling: tuple[Array, Array], excess: Array, rounding: Array, impatient: Array
-) -> tuple[Array, Array]:
-    """Around a free loop, rounding leaves no room to spare. But an action that earns nothing is worth no more
-    than its best successor, exactly, so a state rises no further than that."""
+) -> tuple[tuple[Array, Array], Array]:
+    """The next ceiling, and whether this one already holds.
+
+    Around a free loop, rounding leaves no room to spare. But an action that earns nothing is worth no more than its
+    best successor, exactly, so a state rises no further than that.
+    """
     high, low = ceiling
 
     def best_successor(
@@ -168,7 +170,8 @@ def _raised(
     # A free loop with a rare exit would creep up for ever, so where the room is negligible it is taken at once.
     negligible = room <= unit_roundoff(mdp.dtype) ** 0.5 * jnp.abs(high)[:, None] + 1e-22
     wish = jnp.where(impatient & negligible & (excess > 0), jnp.maximum(wish, room), wish)
+    holds = ((excess <= 0) | (room <= 0)).all()
     action = row_argmax(jnp.where(excess > 0, jnp.minimum(wish, room), 0))
     wish, room = pick(wish, action), pick(room, action)
     raised = select(room <= wish, (pick(cap[0], action), pick(cap[1], action)), add(high, low, wish))
-    return select((wish > 0) & (room > 0), raised, ceiling)
+    return select((wish > 0) & (room > 0), raised, ceiling), holds

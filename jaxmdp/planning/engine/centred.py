@@ -110,7 +110,8 @@ class Centred:
             # Aiming a little under `tol` keeps the final bound from rounding to just over it.
             slack = 0.999 * (self.tol - self._bound(0.0, rounding, q_size, gain))
             target = jnp.maximum(target, slack * mdp.complement)
-        # Rounding can pile up over the horizon, and then iterates cycle or flip between tied actions for ever.
+        # Rounding can pile up over the horizon, and then iterates cycle or flip between tied actions for ever. A
+        # residual above a thousandth of the values is real at any horizon.
         noise = rounding * jnp.minimum(1 / mdp.complement, 1e-3 / unit_roundoff(mdp.dtype))
         stalled = (spread >= last_spread) & (spread <= noise)
         policy = self.choice.act(mdp, q) if self.keeps_actions else None

@@ -84,7 +84,15 @@ class Compensated:
         vector, table = jnp.zeros_like(values), jnp.zeros(mdp.allowed.shape, values.dtype)
         policy = self.choice.act(mdp, mask_forbidden(mdp, table)) if self.policy is None else self.policy
         return Iterate(
-            *(values, table, vector, zero, vector, zero, zero, vector, no),
+            values=values,
+            q=table,
+            backed_up=vector,
+            gain=zero,
+            residual=vector,
+            spread=zero,
+            target=zero,
+            rounding=vector,
+            stopped=no,
             remainder=vector,
             errors=table,
             policy=policy,
@@ -132,6 +140,7 @@ class Compensated:
             return iterate._replace(same_policy=jnp.bool_(True)), jnp.bool_(False)
         if not self.choice.is_greedy:
             best = self.choice.act(mdp, q)
+            # A soft policy never repeats exactly.
             same = (jnp.abs(best - old) < 1e-3).all()
             return iterate._replace(policy=jnp.where(unevaluated, old, best), same_policy=same), unevaluated
 
@@ -142,14 +151,16 @@ class Compensated:
         own = own if self.criterion.has_gain else jnp.where(jnp.abs(own) <= own_tolerance, 0, own)
         best = row_argmax(sure)
         gains, tolerance = jnp.where(mdp.terminal, 0, pick(sure, best) - own), pick(tolerances, best)
-        # A gain that the last correction's error could explain gets another look after the next.
         unsettled = jnp.where(mdp.terminal, 0, jnp.abs(own)).max()
+        # A gain that the last correction's error could explain gets another look after the next. Once shortcuts
+        # have failed, every gain waits until the policy has been evaluated in full.
         too_early = iterate.cautious & (unsettled > 0) & (not self.criterion.has_gain)
         noise = jnp.where(unevaluated | too_early, jnp.inf, noise)
         policy = self.criterion.improve(
             mdp, old, best, jnp.where(gains > noise, gains, 0), tolerance, unsettled
         )
-        # Rounding also piles up over the horizon, and can fake a gain again and again between tied actions.
+        # Rounding also piles up over the horizon, and can fake a gain again and again between tied actions. A
+        # gain above a hundredth of the state's own numbers is real at any horizon.
         may_be_tie = gains < tolerance * jnp.minimum(8 / mdp.complement, 1e-2 / unit_roundoff(mdp.dtype))
         iterate = iterate._replace(
             policy=policy,

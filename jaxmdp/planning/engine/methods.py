@@ -18,7 +18,9 @@ from jaxmdp.planning.linear.system import Goal
 
 # A partial evaluation ends once its residual has fallen this far, or after this many sweeps.
 _PARTIAL_REDUCTION, _PARTIAL_SWEEPS = 20, 400
+# How far below the foreseen residual of the next backup an evaluation still goes.
 _FORESIGHT_MARGIN = 100
+# The most sweeps of one linear solve, which keeps a chain that hardly mixes from running for hours.
 MAX_SWEEPS = 10**6
 
 
