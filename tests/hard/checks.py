@@ -195,6 +195,8 @@ def derivatives(case):
         raise jaxmdp.SolveError("NaN")
     earned, sizes = exact.earned(policy), exact.earned(policy, np.abs(exact.rewards))
     allowed = ROUNDINGS * case.plain_error(case.chain, sizes)
+    # The solve works at the size of the largest entry, so it underflows relative to that.
+    allowed += np.finfo(case.mdp.dtype).tiny / case.roundoff * case.chain.solve(0 * sizes + sizes.max())
     case.assert_close(case.own(forward), case.chain.solve(earned), allowed, "forward")
     visits = case.chain.solve(case.own(weights), True)
     case.assert_close(case.merged(backward), visits * earned, allowed[-1], "backward")

@@ -35,6 +35,8 @@ Solver = Callable[..., Solution]
 # A traced solve reserves the refinement's memory whether or not it is used, and with a `tol` it rarely is. Above
 # this size that would cost gigabytes, so only a plain call refines.
 _MOST_REFINED_PAIRS = 2**24
+# The smallest states may need every digit of a float's range, which is up to this many times its precision.
+_RANGE_IN_PRECISIONS = 20
 
 
 def find_fixed_point(
@@ -161,7 +163,8 @@ def _solve(
             return discounted.refine(mdp, choice, method, controls.start_or_zeros(mdp), tol, done, limit)
 
         def refine(start: Array, done: Array, wanted: Array | bool = True) -> Outcome:
-            most = jnp.where(wanted, done + jnp.minimum(limit, MAX_INT32 - done), 0)
+            allowed = controls.limit(_RANGE_IN_PRECISIONS * default_max_iterations(mdp))
+            most = jnp.where(wanted, done + jnp.minimum(allowed, MAX_INT32 - done), 0)
             return discounted.refine(mdp, choice, method, start, tol, done, most)
 
         if controls.rough is not None:
