@@ -30,7 +30,7 @@ from jaxmdp.models.mdp import MDP
 from jaxmdp.models.sharding import shard
 from jaxmdp.models.simulator import from_simulator
 from jaxmdp.models.sparse import sparse
-from jaxmdp.planning.average import solve_average
+from jaxmdp.planning.average import evaluate_average, solve_average
 from jaxmdp.planning.bellman import bellman
 from jaxmdp.planning.constrained import ConstrainedSolution, solve_constrained
 from jaxmdp.planning.evaluate import evaluate
@@ -65,6 +65,7 @@ __all__ = [
     "dense",
     "double_q_learning",
     "evaluate",
+    "evaluate_average",
     "expected_sarsa",
     "from_events",
     "from_gymnasium",

@@ -16,7 +16,9 @@ from jax.extend import core
 
 from jaxmdp._core.tracing import is_traced
 
-_OUR_FOLDER, _JAX_FOLDER = (f"{Path(file).parent}{os.sep}" for file in (__file__, jax.__file__))
+_OUR_FOLDER, _JAX_FOLDER = (
+    f"{path}{os.sep}" for path in (Path(__file__).parents[1], Path(jax.__file__).parent)
+)
 _CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 _CONTROL_FLOW = ("cond", "scan", "while", "remat2")
 # These pass their last operands to their inner jaxprs, and return those jaxprs' results.

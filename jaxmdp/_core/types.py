@@ -25,6 +25,8 @@ Numbers: TypeAlias = ArrayLike | SupportsArray | Sequence["Numbers"]
 Matrices: TypeAlias = Numbers | SparseMatrix | Sequence[SparseMatrix] | Mapping[int, Numbers | SparseMatrix]
 # pandas objects and dicts are read by their labels.
 Labelled: TypeAlias = Numbers | Mapping[Any, Any]
+# One number, or one for each state or pair.
+Discount: TypeAlias = Labelled
 Keys: TypeAlias = Array | np.ndarray | Sequence[Array]
 Policy: TypeAlias = Labelled | Sequence[str | None]
 Start: TypeAlias = Labelled | str | None

@@ -9,7 +9,8 @@ from jax import Array
 from jaxmdp._core.floats import float_type
 from jaxmdp._core.reductions import sum_depth
 from jaxmdp.models.checks import Fault
-from jaxmdp.models.mdp import MDP, Roundings
+from jaxmdp.models.labels import axes
+from jaxmdp.models.mdp import MDP, Roundings, with_checked_discount
 from jaxmdp.models.options import as_allowed, as_discount, as_names, as_start, as_terminal, is_one
 from jaxmdp.models.rows import RowSummary, finite_part
 from jaxmdp.models.storage.base import Storage
@@ -72,14 +73,14 @@ def build_model(
 ) -> MDP:
     """`read_rows` is a storage form's `checked` function of its tables and the masks."""
     names = as_names(state_names, shape[0], "state_names"), as_names(action_names, shape[1], "action_names")
-    discount, remainder = as_discount(discount, float_type())
+    discount, remainder = as_discount(discount, float_type(), axes(shape, *names))
     start, start_valid = as_start(initial, shape[0], names[0])
     masks = Masks(as_allowed(allowed, shape), as_terminal(terminal, shape[0], names[0]))
     fields, rows_valid = read_rows(names, tables, masks)
     # A probability is rounded on input, by its row's sum, and by the division.
     depth = sum_depth(fields["storage"].num_outcomes)
     roundings = Roundings(depth + 6, 2 * depth + 8 if fields["storage"].pays_by_outcome else 1)
-    return MDP(
+    mdp = MDP(
         **fields,
         discount=discount,
         discount_remainder=remainder,
@@ -91,3 +92,4 @@ def build_model(
         state_names=names[0],
         action_names=names[1],
     )
+    return with_checked_discount(mdp)

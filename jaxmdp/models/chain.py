@@ -6,7 +6,7 @@ from jax.tree_util import Partial
 
 from jaxmdp._core.indexing import pick, take
 from jaxmdp._core.pytrees import pytree
-from jaxmdp._core.reductions import row_sum
+from jaxmdp._core.reductions import accurate_sum, row_sum
 from jaxmdp.models.mdp import MDP
 from jaxmdp.models.storage.base import Storage
 
@@ -56,9 +56,18 @@ class Chain:
         return self.storage.mixture(self.weights)
 
 
-def chain_of(mdp: MDP, policy: Array) -> Chain:
-    """The Markov chain of a checked policy."""
+def chain_of(mdp: MDP, policy: Array, factors: Array | None = None) -> Chain:
+    """The Markov chain of a checked policy. `factors` scale the rows, and are 0 in those that do not count."""
     if policy.ndim == 2:
-        return Chain(mdp.storage, jnp.where(mdp.live, policy, 0))
-    weights = pick(mdp.live, policy)[:, None].astype(mdp.dtype) if mdp.episodic else None
-    return Chain(mdp.storage.restrict(policy), weights)
+        return Chain(mdp.storage, jnp.where(mdp.live, policy if factors is None else policy * factors, 0))
+    weights = pick(mdp.live, policy).astype(mdp.dtype) if mdp.episodic else None
+    weights = weights if factors is None else average(mdp, policy, factors)
+    return Chain(mdp.storage.restrict(policy), None if weights is None else weights[:, None])
+
+
+def average(mdp: MDP, policy: Array, table: Array) -> Array:
+    """Each state's entry under a policy, of a table that broadcasts to `[S, A]`."""
+    table = jnp.broadcast_to(table, mdp.allowed.shape)
+    if policy.ndim == 1:
+        return pick(table, policy)
+    return accurate_sum(policy * jnp.where(mdp.allowed, table, 0))

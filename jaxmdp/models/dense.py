@@ -6,7 +6,7 @@ from jax import Array
 
 from jaxmdp._core.floats import float_type
 from jaxmdp._core.inputs import as_floats
-from jaxmdp._core.types import Labelled, Labels, Layout, Numbers, Scalar, Start, States
+from jaxmdp._core.types import Discount, Labelled, Labels, Layout, Numbers, Start, States
 from jaxmdp.models.assembly import Masks, assemble, build_model
 from jaxmdp.models.checks import Fault, checked
 from jaxmdp.models.mdp import MDP, rebuild
@@ -19,7 +19,7 @@ from jaxmdp.models.storage.dense import DenseStorage
 def dense(
     transitions: Numbers,
     rewards: Labelled,
-    discount: Scalar,
+    discount: Discount,
     *,
     layout: Layout = "state,action,next",
     allowed: Labelled | None = None,
@@ -34,7 +34,8 @@ def dense(
         transitions: Probabilities, `[S, A, S]` in the default layout.
         rewards: `[S, A]`, or the shape of `transitions` for a reward for each outcome. They are maximised.
             A reward of `-inf` forbids the action.
-        discount: From 0 to 1.
+        discount: From 0 to 1, or an array `[S]` or `[S, A]` that weighs what follows each state or pair. Its entries
+            may pass 1.
         layout: The axes of every three-axis argument: "state,action,next", "action,state,next"
             (pymdptoolbox) or "state,next,action" (MATLAB).
         allowed: Bool `[S, A]`. The rows of other pairs are ignored.

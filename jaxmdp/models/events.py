@@ -14,7 +14,7 @@ from jaxmdp._core.floats import float_type
 from jaxmdp._core.indexing import lookup
 from jaxmdp._core.inputs import as_array, as_count, as_floats, as_indices, require_shape
 from jaxmdp._core.memory import require_memory
-from jaxmdp._core.types import Labelled, Labels, Numbers, Scalar, Start, States
+from jaxmdp._core.types import Discount, Labelled, Labels, Numbers, Start, States
 from jaxmdp.models.assembly import Masks, assemble, build_model
 from jaxmdp.models.checks import Fault, checked
 from jaxmdp.models.mdp import MDP, rebuild
@@ -31,7 +31,7 @@ def from_events(
     *,
     num_states: int,
     num_actions: int,
-    discount: Scalar,
+    discount: Discount,
     allowed: Labelled | None = None,
     terminal: States = None,
     initial: Start = None,

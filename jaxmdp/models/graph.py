@@ -4,15 +4,15 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import Partial
 
 from jaxmdp._core.batching import when
 from jaxmdp._core.compiling import compiled
-from jaxmdp._core.indexing import take
-from jaxmdp._core.tracing import is_traced
-from jaxmdp.models.chain import chain_of
+from jaxmdp._core.tracing import is_abstract, is_traced
+from jaxmdp.models.chain import average, chain_of
 from jaxmdp.models.mdp import MDP
 from jaxmdp.models.operators import expect
 from jaxmdp.models.options import is_one
@@ -35,13 +35,16 @@ def can_reach(mdp: MDP, policy: Array | None, targets: Array) -> Array:
     return settle(lambda reached: reached | (chances(reached.astype(mdp.dtype)) > 0), targets)
 
 
-def highest_successor(mdp: MDP, labels: Array) -> Array:
-    """`[S, A]`: the highest label among the possible successors."""
+def can_end(mdp: MDP, policy: Array | None) -> Array:
+    """The states from which a policy, or without one any policy, may end. A discount below 1 counts as an end."""
+    leaks = ending_pairs(mdp)
+    taken = leaks.any(1) if policy is None else average(mdp, policy, leaks.astype(mdp.dtype)) > 0
+    return can_reach(mdp, policy, taken)
 
-    def highest(labels: Array, successors: Array, chances: Array, _: Array) -> Array:
-        return jnp.where(chances > 0, take(labels, successors), labels.min()).max(-1)
 
-    return mdp.storage.map_rows(Partial(highest, labels))
+def ending_pairs(mdp: MDP) -> Array:
+    """The allowed pairs of terminal states, and those with a discount below 1."""
+    return mdp.allowed & (mdp.terminal[:, None] | (mdp.complements > 0))
 
 
 def ending_policy(mdp: MDP, preferred: Array) -> tuple[Array, Array]:
@@ -57,8 +60,9 @@ def ending_policy(mdp: MDP, preferred: Array) -> tuple[Array, Array]:
         return jnp.where(enters.any(1), count, distance), leads_on | enters, count + 1, enters.any()
 
     unreached = jnp.int32(mdp.num_states)
-    ended = mdp.terminal[:, None] & mdp.allowed
-    start = jnp.where(mdp.terminal, 0, unreached), ended, jnp.int32(1), jnp.bool_(True)
+    ended = ending_pairs(mdp)
+    ended = jnp.where((ended & preferred).any(1, keepdims=True), ended & preferred, ended)
+    start = jnp.where(ended.any(1), 0, unreached), ended, jnp.int32(1), jnp.bool_(True)
     distance, leads_on, _, _ = lax.while_loop(lambda carry: carry[3], extend, start)
     # Of the actions that may lead on, the one that risks the least setback keeps episodes short.
     setback = jnp.where(leads_on, expect(mdp, distance.astype(mdp.dtype)), jnp.inf)
@@ -66,8 +70,15 @@ def ending_policy(mdp: MDP, preferred: Array) -> tuple[Array, Array]:
 
 
 def undiscounted(mdp: MDP) -> bool | None:
-    """Whether the discount is 1. None if it is traced and the model may end, so that both need code."""
+    """Whether a discount reaches 1. None if it is traced and the model may end, so that both need code."""
     numbers = mdp.discount, mdp.discount_remainder
+    if mdp.discount_varies:
+        if is_abstract((numbers, mdp.allowed, mdp.terminal)):
+            return None
+        known = [lax.stop_gradient(x) if is_traced(x) else x for x in numbers]
+        discount, remainder, allowed, terminal = jax.device_get((*known, mdp.allowed, mdp.terminal))
+        reaches = ((1 - discount) - remainder <= 0).reshape(len(terminal), -1)
+        return bool((reaches & allowed & ~terminal[:, None]).any())
     if is_traced(numbers):
         numbers = lax.stop_gradient(numbers)
     return None if is_traced(numbers) and mdp.episodic else is_one(*numbers)
@@ -79,20 +90,18 @@ def with_loops_ended(mdp: MDP) -> MDP:
         return mdp
     frozen = lax.stop_gradient(mdp)
 
-    def only_successor(successors: Array, chances: Array, rewards: Array) -> Array:
-        highest = jnp.where(chances > 0, successors, -1).max(-1)
-        alone = ((chances == 0) | ((successors == highest[..., None]) & (rewards == 0))).all(-1)
-        return jnp.where(alone, highest, -1)
-
     def add_loops(terminal: Array) -> Array:
-        loops = (
-            frozen.storage.map_rows(only_successor) == jnp.arange(mdp.num_states, dtype=jnp.int32)[:, None]
-        )
-        return terminal | (loops | ~mdp.allowed).all(1)
+        states = jnp.arange(mdp.num_states, dtype=jnp.int32)
+        (moves,) = frozen.storage.expect_terms(Partial(_differs, frozen.rewards[0, 0]), states)
+        return terminal | (idle & ((moves == 0) | ~mdp.allowed).all(1))
 
-    idle = ~mdp.terminal & (frozen.rewards == 0).all(1)
+    idle = ~mdp.terminal & (frozen.rewards == 0).all(1) & (frozen.cancellation == 0)
     terminal = when((frozen.complement == 0) & idle.any(), add_loops, mdp.terminal)
     return dataclasses.replace(mdp, terminal=terminal, episodic=True)
+
+
+def _differs(like: Array, successors: Array, states: Array) -> tuple[Array]:
+    return ((successors != states).astype(like.dtype),)
 
 
 @compiled

@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxmdp._core.compiling import compiled
 from jaxmdp._core.memory import require_memory
 from jaxmdp._core.pytrees import pytree, static
-from jaxmdp._core.tracing import is_traced
-from jaxmdp.models.checks import Names
-from jaxmdp.models.options import as_discount, as_names, as_start, is_discount, is_one, read_labels
+from jaxmdp._core.tracing import is_abstract, is_traced
+from jaxmdp.models.checks import Fault, Names, checked
+from jaxmdp.models.labels import axes
+from jaxmdp.models.options import as_discount, as_names, as_start, is_discount, is_factor, is_one, read_labels
 from jaxmdp.models.storage.base import Storage
 from jaxmdp.models.storage.dense import DenseStorage
 
@@ -26,13 +27,25 @@ class Roundings(NamedTuple):
     reward: int
 
 
+class Clock(NamedTuple):
+    """What turns the steps of a uniformised model back into time."""
+
+    rate: Array  # of the steps
+    discount_rate: Array
+
+    @property
+    def step_time(self) -> Array:
+        """The expected discounted length of a step."""
+        return 1 / (self.rate + self.discount_rate)
+
+
 @pytree
 class MDP:
-    """A finite Markov decision process: an immutable pytree, made by `dense`, `sparse` or `from_events`.
+    """A finite Markov decision process: an immutable pytree, made by `dense`, `sparse`, `from_events` and others.
 
     Attributes:
         rewards: The expected reward `[S, A]`, 0 for forbidden actions and terminal states.
-        discount: The discount, in the model's float type.
+        discount: One number, `[S]` or `[S, A]`, in the model's float type.
         allowed: Bool `[S, A]`.
         terminal: Bool `[S]`.
         state_names, action_names: Tuples of strings, or None.
@@ -54,6 +67,8 @@ class MDP:
     state_names: Names = static(default=None)
     action_names: Names = static(default=None)
     repriced: bool = static(default=False)  # whether `with_rewards` set the rewards
+    clock: Clock | None = None  # of a model in continuous time
+    reward_noise: Any = None  # what sampling adds to each reward. Its mean is 0
 
     @property
     def num_states(self) -> int:
@@ -99,35 +114,77 @@ class MDP:
     @property
     def valid(self) -> Array:
         """False if traced arguments failed a check, which could not raise."""
-        return self.rows_valid & self.start_valid & is_discount(self.discount) & (self.complement >= 0)
+        sound = is_factor(self.discounts).all() if self.discount_varies else is_discount(self.discount)
+        return self.rows_valid & self.start_valid & sound & (self.complement >= 0)
+
+    @property
+    def discount_varies(self) -> bool:
+        """Whether each state or pair has its own."""
+        return self.discount.ndim > self.rewards.ndim - 2
+
+    @property
+    def discounts(self) -> Array:
+        """The discount, shaped to multiply a table `[S, A]`. One that varies is 0 where the row does not count."""
+        return self._by_pair(self.discount)
+
+    @property
+    def complements(self) -> Array:
+        """1 - `discounts`, to full relative precision."""
+        return (1 - self.discounts) - self._by_pair(self.discount_remainder)
 
     @property
     def complement(self) -> Array:
-        """1 - discount, to full relative precision."""
-        return (1 - self.discount) - self.discount_remainder
+        """1 - the largest discount, to full relative precision. It is 0 if a discount that varies passes 1."""
+        return jnp.maximum(self.complements.min(), 0) if self.discount_varies else self.complements
 
     @property
-    def exact_discount(self) -> float:
-        """A concrete discount, as it was passed."""
-        return float(self.discount) + float(self.discount_remainder)
+    def largest_discount(self) -> Array:
+        return self.discounts.max() if self.discount_varies else self.discount
+
+    @property
+    def exact_discount(self) -> Any:
+        """Concrete `discounts` on the host, as they were passed."""
+        return np.asarray(self.discounts, float) + np.asarray(self._by_pair(self.discount_remainder), float)
+
+    def _by_pair(self, numbers: Array) -> Array:
+        if not self.discount_varies:
+            return numbers
+        return (
+            jnp.where(self.live, numbers, 0)
+            if numbers.ndim == 2
+            else jnp.where(self.terminal, 0, numbers)[:, None]
+        )
 
     def replace(self, **changes: Any) -> "MDP":
         """A model with some of its constructor's arguments changed, checked like a new one."""
+        if self.clock is not None and "discount" in changes:
+            raise ValueError("A model in continuous time has no discount of its own. Pass discount_rate.")
         if not changes.keys() <= {"discount", "initial", "state_names", "action_names"}:
-            rebuilt = rebuild(self.storage, **read_labels(self._options() | changes, self.allowed.shape))
-            return rebuilt if "discount" in changes else self._lend_discount(rebuilt)
+            arguments = read_labels(self._options() | changes, self.allowed.shape)
+            rebuilt = (
+                rebuild(self.storage, **arguments)
+                if self.clock is None
+                else rebuild(self.clock, model=self, **arguments)
+            )
+            rebuilt = dataclasses.replace(rebuilt, reward_noise=self.reward_noise)
+            return (
+                rebuilt if "discount" in changes or self.clock is not None else self._lend_discount(rebuilt)
+            )
         fields: dict[str, Any] = {
             key: as_names(changes[key], size, key)
             for key, size in (("state_names", self.num_states), ("action_names", self.num_actions))
             if key in changes
         }
         if "discount" in changes:
-            fields["discount"], fields["discount_remainder"] = as_discount(changes["discount"], self.dtype)
+            along = axes(self.allowed.shape, *self.names)
+            fields["discount"], fields["discount_remainder"] = as_discount(
+                changes["discount"], self.dtype, along
+            )
             fields["episodic"] = self.episodic or is_one(fields["discount"], fields["discount_remainder"])
         if "initial" in changes:
             names = fields.get("state_names", self.state_names)
             fields["start"], fields["start_valid"] = as_start(changes["initial"], self.num_states, names)
-        return dataclasses.replace(self, **fields)
+        return with_checked_discount(dataclasses.replace(self, **fields))
 
     def to_dense(self) -> "MDP":
         """The same model, stored dense. Outcomes that share a successor merge, and pay their mean reward."""
@@ -160,8 +217,13 @@ class MDP:
         parts = [self.storage.form, *(f"{count:,} {kind}{'s' * (count != 1)}" for count, kind in sizes)]
         if self.rewards.ndim > 2:
             parts.append(f"batch {self.rewards.shape[:-2]}")
-        elif not is_traced((self.discount, self.allowed, self.terminal)):
-            parts.append(f"discount {self.exact_discount:.10g}")
+        elif not is_traced((self.discount, self.allowed, self.terminal, self.clock)):
+            if self.clock is not None:
+                parts.append(f"discount rate {float(self.clock.discount_rate):.6g}")
+            elif self.discount_varies:
+                parts.append(f"discount up to {float(self.largest_discount):.6g}")
+            else:
+                parts.append(f"discount {self.exact_discount:.10g}")
             counts = {"terminal": np.sum(self.terminal), "forbidden": np.sum(~np.asarray(self.allowed))}
             parts += [f"{count:,} {kind}" for kind, count in counts.items() if count]
         return f"MDP({', '.join(parts)}, {self.dtype})"
@@ -172,8 +234,31 @@ def require_model(mdp: Any) -> None:
         raise TypeError(
             f"Expected a model from jaxmdp.dense, sparse or from_events, not {type(mdp).__name__}."
         )
-    if mdp.rewards.ndim != 2 or mdp.discount.ndim != 0:
+    if mdp.rewards.ndim != 2 or mdp.discount.shape not in ((), mdp.rewards.shape[:1], mdp.rewards.shape):
         raise ValueError("This is a batch of models. Map over it with jax.vmap.")
+
+
+def require_steps(mdp: MDP, function: str) -> None:
+    if mdp.clock is not None:
+        raise ValueError(
+            f"{function} counts steps, and those of a model in continuous time have random lengths."
+        )
+
+
+def with_checked_discount(mdp: MDP) -> MDP:
+    """Raises if a concrete discount that varies is unsound in a row that counts."""
+    if mdp.discount_varies and not is_abstract((mdp.discount, mdp.allowed, mdp.terminal)):
+        _check_discount(mdp.names, lax.stop_gradient(mdp.discount), mdp.allowed, mdp.terminal)
+    return mdp
+
+
+@checked
+def _check_discount(discount: Array, allowed: Array, terminal: Array) -> tuple[None, list[Fault]]:
+    counts, place = (
+        (allowed & ~terminal[:, None], "{state}, {action}") if discount.ndim == 2 else (~terminal, "{state}")
+    )
+    message = f"The discount of {place} is {{0}}, but it must be finite and at least 0."
+    return None, [Fault(counts & ~is_factor(discount), message, (discount,))]
 
 
 @compiled
@@ -189,6 +274,6 @@ def with_storage(mdp: MDP, storage: Storage) -> MDP:
 
 
 @functools.singledispatch
-def rebuild(storage: Storage, /, **arguments: Any) -> MDP:
+def rebuild(storage: Storage | Clock, /, **arguments: Any) -> MDP:
     """A new model from this form's constructor, which registers itself here. Tables that are not passed are kept."""
-    raise TypeError(f"A {storage.form} model cannot be built again.")
+    raise TypeError(f"A model with a {type(storage).__name__} cannot be built again.")

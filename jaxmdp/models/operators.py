@@ -48,6 +48,11 @@ def expect(mdp: MDP, values: Array) -> Array:
     return jnp.where(mdp.live, mdp.storage.expect(values), 0)
 
 
+def discounted(mdp: MDP, values: Array) -> Array:
+    """What the next values are worth now, `[S, A]`."""
+    return mdp.discounts * expect(mdp, values)
+
+
 def expect_change(mdp: MDP, values: Array, remainder: Array, resolution: float) -> tuple[Array, Array]:
     """`[S, A]`: the expected change of `values + remainder` in one step, and of its size.
 
@@ -75,6 +80,7 @@ def backup_error(mdp: MDP, values_size: Any, q_size: Any) -> Array:
     expectation = mdp.storage.roundings + mdp.roundings.probability + 2
     # A reward is no larger than |q| + |v|. The rest covers the additions.
     shared = mdp.roundings.reward + 6
+    values_size = values_size * jnp.maximum(mdp.largest_discount, 1) if mdp.discount_varies else values_size
     relative = (expectation + shared) * values_size + shared * q_size
     underflow = (expectation + shared) * float(jnp.finfo(mdp.dtype).tiny)
     return unit_roundoff(mdp.dtype) * relative + underflow

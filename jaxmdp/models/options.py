@@ -64,14 +64,32 @@ def is_discount(discount: Any) -> Any:
     return (discount >= 0) & (discount <= 1)
 
 
-def as_discount(discount: Any, dtype: np.dtype) -> tuple[Array, Array]:
+def is_factor(discount: Any) -> Any:
+    """A discount that varies may pass 1."""
+    return (discount >= 0) & (discount < np.inf)
+
+
+def as_discount(discount: Any, dtype: np.dtype, along: tuple[Axis, Axis]) -> tuple[Array, Array]:
     """The discount in the float type, and what that rounding took from it."""
-    exact = as_number(discount, "discount", is_discount, "between 0 and 1")
+    exact: Any = (
+        discount
+        if isinstance(discount, numbers.Real)
+        else as_array(by_label(discount, "discount", *along), "discount")
+    )
+    shape = along[0].size, along[1].size
+    if np.shape(exact) not in ((), shape[:1], shape):
+        raise ValueError(
+            f"discount must be one number, [S] = {shape[:1]} or [S, A] = {shape}, not shape {np.shape(exact)}. "
+            "To sweep it, use jax.vmap."
+        )
+    if not np.shape(exact):
+        exact = as_number(exact, "discount", is_discount, "between 0 and 1")
     if is_traced(exact):
-        return exact.astype(dtype), jnp.zeros((), dtype)
-    rounded = np.asarray(exact, dtype)
-    with jax.core.eval_context():
-        return _on_device(np.array([rounded, exact - float(rounded)], dtype))
+        return jnp.asarray(exact, dtype), jnp.zeros(np.shape(exact), dtype)
+    exact = np.asarray(exact, float)
+    with np.errstate(over="ignore", invalid="ignore"), jax.core.eval_context():
+        rounded = exact.astype(dtype)
+        return _on_device(np.array([rounded, exact - rounded], dtype))
 
 
 @compiled
@@ -81,8 +99,13 @@ def _on_device(pair: Array) -> tuple[Array, Array]:
 
 
 def is_one(discount: Array, remainder: Array) -> bool:
-    """Whether a discount is concrete and exactly 1."""
-    return not is_traced((discount, remainder)) and float(discount) == 1 and float(remainder) == 0
+    """Whether a discount is one concrete number, and exactly 1."""
+    return (
+        not is_traced((discount, remainder))
+        and not discount.ndim
+        and float(discount) == 1
+        and float(remainder) == 0
+    )
 
 
 def as_names(names: Iterable[Any] | None, size: int, argument: str) -> Names:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxmdp._core.inputs import as_floats, require_shape
-from jaxmdp._core.types import Labelled, Labels, Layout, Numbers, Scalar, Start, States
+from jaxmdp._core.types import Discount, Labelled, Labels, Layout, Numbers, Start, States
 from jaxmdp.models.labels import is_labelled
 from jaxmdp.models.mdp import MDP
 from jaxmdp.models.options import DEFAULT_LAYOUT, arrange, read_labels
@@ -20,7 +20,7 @@ def sparse(
     successors: Numbers,
     probabilities: Numbers,
     rewards: Labelled,
-    discount: Scalar,
+    discount: Discount,
     *,
     layout: Layout = "state,action,next",
     allowed: Labelled | None = None,

@@ -1,4 +1,4 @@
-"""The best long-run reward for each step."""
+"""The long-run reward for each step, or for each unit of time."""
 
 import dataclasses
 import functools
@@ -6,9 +6,10 @@ import functools
 from jax import Array
 
 from jaxmdp._core.compiling import compiled
-from jaxmdp._core.types import Labelled, Scalar
+from jaxmdp._core.types import Labelled, Policy, Scalar
 from jaxmdp.models.mdp import MDP, require_model
-from jaxmdp.models.operators import with_complement
+from jaxmdp.models.operators import with_complement, with_rewards
+from jaxmdp.models.policies import as_policy
 from jaxmdp.planning.criteria.average import ImplicitStep, search
 from jaxmdp.planning.engine.choice import Choice
 from jaxmdp.planning.engine.controls import Controls, admit
@@ -28,7 +29,8 @@ def solve_average(
     """The best long-run reward for each step, as `gain`. It ignores the discount, and accepts periodic models.
 
     `values` is the bias, 0 at state 0, and `error_bound` covers `gain`: the best, and that of the policy. A
-    terminal state earns 0 for ever. The arguments are those of `solve`.
+    terminal state earns 0 for ever. In continuous time, the gain is for each unit of time. The arguments
+    are those of `solve`.
 
     Raises:
         SolveError: As `solve` does, and if the best gain differs between states.
@@ -41,11 +43,40 @@ def solve_average(
     return run_solver(_solve, mdp, Choice(), Controls.of(mdp, initial_values, tol, max_iterations), strict)
 
 
+def evaluate_average(
+    mdp: MDP,
+    policy: Policy,
+    *,
+    initial_values: Labelled | None = None,
+    tol: Scalar | None = None,
+    max_iterations: int | Array | None = None,
+    strict: bool = True,
+) -> Solution:
+    """The `gain` and the bias of a given policy: actions `[S]` or probabilities `[S, A]`. See `solve_average`.
+
+    Examples:
+        >>> round(float(jaxmdp.evaluate_average(jaxmdp.problems.transport_robot(), [2, 0, 0, 1, 1, 3]).gain), 4)
+        1.6667
+    """
+    require_model(mdp)
+    policy, valid = as_policy(mdp, policy)
+    return run_solver(
+        _solve, mdp, Choice(policy), Controls.of(mdp, initial_values, tol, max_iterations, valid), strict
+    )
+
+
 @functools.partial(compiled, static_argnames="strict")
 def _solve(mdp: MDP, choice: Choice, controls: Controls, *, strict: bool) -> Solution:
     mdp, choice, controls = admit(with_complement(mdp, 0), choice, controls)
+    if mdp.clock is not None:
+        # Paid its reward rates in each step, the model has the same gain, and a bias that counts steps.
+        rate, rewards = mdp.clock.rate, mdp.rewards / mdp.clock.step_time
+        mdp = with_rewards(mdp, rewards)
+        controls = controls._replace(start=controls.start_or_zeros(mdp) * rate)
     outcome = differentiable_outcome(
         search, mdp, choice, controls, method=ImplicitStep(), strict=strict, criterion="average"
     )
+    if mdp.clock is not None:
+        outcome = outcome._replace(values=outcome.values / rate, q=outcome.q / rate)
     solution = as_solution(mdp, choice, outcome, -outcome.values[0], strict)
     return dataclasses.replace(solution, gain=nan_unless(outcome.is_usable(strict), outcome.offset))

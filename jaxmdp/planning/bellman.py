@@ -12,7 +12,7 @@ from jaxmdp._core.types import Labelled
 from jaxmdp.models.checks import Fault, checked
 from jaxmdp.models.labels import Axis, by_label
 from jaxmdp.models.mdp import MDP, require_model
-from jaxmdp.models.operators import expect
+from jaxmdp.models.operators import discounted
 
 
 def bellman(mdp: MDP, values: Labelled) -> Array:
@@ -38,7 +38,7 @@ def mask_forbidden(mdp: MDP, table: Array) -> Array:
 
 
 def backup(mdp: MDP, values: Array) -> Array:
-    return mask_forbidden(mdp, mdp.rewards + mdp.discount * expect(mdp, values))
+    return mask_forbidden(mdp, mdp.rewards + discounted(mdp, values))
 
 
 def as_values(mdp: MDP, values: Any, argument: str) -> tuple[Array, Array]:

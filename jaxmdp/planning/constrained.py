@@ -1,5 +1,6 @@
 """The best reward within limits on expected discounted costs: a linear program over occupancies."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -72,6 +73,12 @@ def solve_constrained(mdp: MDP, costs: Labelled, limits: Numbers) -> Constrained
     costs = np.where(live, costs, 0).reshape(-1, *live.shape)
     if not np.isfinite(costs).all() or not (limits > -np.inf).all():
         raise ValueError("The costs of allowed actions must be finite, and no limit may be NaN or -inf.")
+    # In continuous time, costs are rates.
+    step_time, mdp = (
+        1.0 if mdp.clock is None else float(mdp.clock.step_time),
+        dataclasses.replace(mdp, clock=None),
+    )
+    costs = costs * step_time
     binding = np.isfinite(limits.ravel())
     tables = np.concatenate([np.asarray(mdp.rewards, float)[None], costs[binding]])
     small = (
@@ -98,7 +105,7 @@ def solve_constrained(mdp: MDP, costs: Labelled, limits: Numbers) -> Constrained
             totals[0],
             spent.reshape(limits.shape),
             multipliers.reshape(limits.shape),
-            found,
+            found * step_time,
             gap + doubt,
         )
         solution = ConstrainedSolution(policy, *(jnp.asarray(x, mdp.dtype) for x in numbers))

@@ -16,7 +16,7 @@ from jaxmdp._core.reductions import magnitude
 from jaxmdp._core.types import Labelled, Scalar
 from jaxmdp._core.xla import computed_once
 from jaxmdp.models.mdp import MDP, require_model
-from jaxmdp.models.operators import backup_error, expect, reward_error
+from jaxmdp.models.operators import backup_error, discounted, reward_error
 from jaxmdp.planning.bellman import as_values, backup
 from jaxmdp.planning.engine.choice import Choice
 from jaxmdp.planning.engine.controls import Controls, admit, as_temperature
@@ -113,7 +113,7 @@ def _error_bounds(mdp: MDP, choice: Choice, values: Array) -> Array:
         now = choice.values(mdp, q)
         # This backup may round differently from the one that made the values, so both roundings count.
         own = 2 * backup_error(mdp, 0.0, jnp.abs(jnp.where(mdp.allowed, q, 0)))
-        highest = (q - now[:, None]) + (own + expect(mdp, inherited) * mdp.discount)
+        highest = (q - now[:, None]) + (own + discounted(mdp, inherited))
         errors = choice.values(mdp, highest) + 3 * choice_error * choice.rounding(mdp, q, now)[0]
         errors = (1 + backup_error(mdp, 1.0, 0.0)) * errors + reward_error(mdp)
         return errors, errors

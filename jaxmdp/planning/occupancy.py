@@ -11,10 +11,12 @@ from jaxmdp._core.floats import unit_roundoff
 from jaxmdp._core.inputs import require_choice
 from jaxmdp._core.tracing import is_traced, stand_in
 from jaxmdp._core.types import Policy
-from jaxmdp.models.graph import can_reach, highest_successor, settle, undiscounted, with_loops_ended
+from jaxmdp.models.chain import average
+from jaxmdp.models.graph import can_end, can_reach, settle, undiscounted, with_loops_ended
 from jaxmdp.models.mdp import MDP, require_model
 from jaxmdp.models.operators import with_complement
 from jaxmdp.models.policies import as_policy
+from jaxmdp.planning.criteria.growth import grows, lifetimes
 from jaxmdp.planning.engine.choice import Choice, as_probabilities
 from jaxmdp.planning.engine.controls import Controls, admit
 from jaxmdp.planning.engine.failure import nan_unless, watch_derivatives
@@ -29,7 +31,8 @@ from jaxmdp.planning.solution import SolveError, Status
 def occupancy(mdp: MDP, policy: Policy, *, evaluation: Evaluation = None) -> Array:
     """The expected discounted visits `[S, A]` from `mdp.initial`: `sum_t discount**t P(s_t = s, a_t = a)`.
 
-    They are 0 in terminal states. `(occupancy * mdp.rewards).sum()` is the policy's value at the start.
+    They are 0 in terminal states. `(occupancy * mdp.rewards).sum()` is the policy's value at the start. In
+    continuous time they are the discounted time spent, which the reward rates multiply.
 
     Args:
         policy, evaluation: As in `evaluate`.
@@ -43,7 +46,13 @@ def occupancy(mdp: MDP, policy: Policy, *, evaluation: Evaluation = None) -> Arr
     """
     require_model(mdp)
     solver = functools.partial(_occupancy, undiscounted=undiscounted(mdp))
-    return _run(solver, mdp, policy, evaluation, "At a discount of 1, the policy must end from every state.")
+    return _run(
+        solver,
+        mdp,
+        policy,
+        evaluation,
+        "Where discounts reach 1, the policy must end from every state, and they must shrink.",
+    )
 
 
 def stationary_distribution(mdp: MDP, policy: Policy, *, evaluation: Evaluation = None) -> Array:
@@ -94,12 +103,17 @@ def _occupancy(
     mdp, _, controls = admit(mdp, Choice(), Controls(valid=valid), undiscounted)
     accepted = controls.refusal == Status.CONVERGED
     if undiscounted is not False:
-        accepted &= can_reach(mdp, policy, mdp.terminal | (mdp.complement > 0)).all()
+        accepted &= can_end(mdp, policy).all()
+        if mdp.discount_varies:
+            accepted &= (
+                ~grows(mdp)
+                | lifetimes(mdp, functools.partial(average, mdp, lax.stop_gradient(policy)), grows(mdp))[1]
+            )
     # Deflation passes rounding to rare states, so it is kept for horizons that nothing else can take.
     deflated = is_unpinned(mdp) & (mdp.complement < 1000 * unit_roundoff(mdp.dtype))
     system = System.of(mdp, policy, False if is_direct(len(initial), evaluation) else deflated)
     horizon = 1 / jnp.where(mdp.complement > 0, mdp.complement, 1)
-    source = initial.at[-1].add(jnp.where(system.deflated, mdp.discount * horizon, 0))
+    source = initial.at[-1].add(jnp.where(system.deflated, system.discount * horizon, 0))
     found = visits(system, jnp.where(accepted, source, 0), _limit(mdp, accepted), evaluation)
     usable = accepted & jnp.isfinite(found).all()
     # Without an end the total is known, and it holds most of the error. That belongs to the states which the
@@ -110,6 +124,7 @@ def _occupancy(
     missing = (horizon - found.sum()) / stand_in(shares.sum(), shares.sum() > 0, 1)
     found += jnp.where(is_unpinned(mdp) & usable, missing, 0) * stand_in(shares, usable, 0)
     by_pair = found[:, None] * jnp.where(mdp.live, as_probabilities(mdp, policy), 0)
+    by_pair *= 1 if mdp.clock is None else mdp.clock.step_time
     return nan_unless(usable, by_pair), accepted, usable
 
 
@@ -122,7 +137,7 @@ def _stationary(
     frozen, taken = lax.stop_gradient(mdp), as_probabilities(mdp, policy) > 0
     # Label each state with the highest that it can reach. The lowest label is a recurrent state.
     labels = settle(
-        lambda x: jnp.maximum(x, jnp.where(taken, highest_successor(frozen, x), 0).max(1)), states
+        lambda x: jnp.maximum(x, jnp.where(taken, frozen.storage.highest(x)[0], 0).max(1)), states
     )
     hubs = jnp.where(system.deflated, states == labels.min(), mdp.terminal)
     accepted = (controls.refusal == Status.CONVERGED) & can_reach(mdp, policy, hubs).all()

@@ -4,16 +4,13 @@ import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
-from jax.tree_util import Partial
+from jax import Array, lax
 
 from jaxmdp._core.compiling import compiled
-from jaxmdp._core.indexing import take
-from jaxmdp._core.reductions import accurate_sum
 from jaxmdp._core.tracing import is_traced, stand_in
 from jaxmdp._core.types import Policy
 from jaxmdp.models.graph import with_ends
-from jaxmdp.models.mdp import MDP, require_model
+from jaxmdp.models.mdp import MDP, require_model, require_steps
 from jaxmdp.models.operators import with_complement
 from jaxmdp.models.policies import as_policy
 from jaxmdp.planning.engine.choice import Choice
@@ -39,6 +36,11 @@ def return_variance(mdp: MDP, policy: Policy, *, evaluation: Evaluation = None) 
         1.3333
     """
     require_model(mdp)
+    require_steps(mdp, "return_variance")
+    if mdp.reward_noise is not None:
+        raise ValueError(
+            "The variance of this model's reward noise is unknown. Use monte_carlo's standard_error."
+        )
     # Marked as repriced from the start, both solves share one compiled solver.
     mdp = dataclasses.replace(with_ends(mdp), repriced=True)
     policy, valid = as_policy(mdp, policy)
@@ -58,16 +60,27 @@ def _second_moments(mdp: MDP, mean: Solution) -> dict[str, Any]:
     """The fields of the model that pays the expected square of each step's temporal difference."""
     values = stand_in(mean.values, mean.converged, 0)
 
-    def spread(discounted: Array, successors: Array, chances: Array, rewards: Array) -> Array:
-        returns = stand_in(rewards, chances > 0, 0) + take(discounted, successors)
-        return accurate_sum(chances * (returns - accurate_sum(chances * returns)[..., None]) ** 2)
-
     advantages = stand_in(mean.q_values - values[:, None], mdp.live & mean.converged, 0)
-    squared = with_complement(mdp, mdp.complement * (2 - mdp.complement))
-    return {
-        "rewards": jnp.where(
-            mdp.live, mdp.storage.map_rows(Partial(spread, mdp.discount * values)) + advantages**2, 0
+    if not mdp.discount_varies:
+        spread = mdp.storage.variance(mdp.discount * values)
+    elif not mdp.storage.pays_by_outcome:
+        spread = mdp.discounts**2 * mdp.storage.variance(values)
+    else:
+        # It is a parabola in the pair's own discount, which three points fix.
+        below, middle, above = lax.map(mdp.storage.variance, jnp.stack([-values, 0 * values, values]))
+        discounts, rest = mdp.discounts, mdp.complements
+        spread = above * discounts * (1 + discounts) / 2 + rest * (
+            middle * (1 + discounts) - below * discounts / 2
+        )
+        spread = stand_in(spread, spread > 0, 0)
+    squared = with_complement(
+        mdp,
+        jnp.broadcast_to(
+            mdp.complements * (2 - mdp.complements), mdp.allowed.shape if mdp.discount_varies else ()
         ),
+    )
+    return {
+        "rewards": jnp.where(mdp.live, spread + advantages**2, 0),
         "discount": squared.discount,
         "discount_remainder": squared.discount_remainder,
         "cancellation": jnp.zeros_like(mdp.cancellation),

@@ -136,7 +136,7 @@ def test_row_sums():
     [
         ({"discount": 95}, "discount must be between 0 and 1, not 95"),
         ({"discount": np.nan}, "discount must be between"),
-        ({"discount": [0.9, 0.8]}, "use jax.vmap"),
+        ({"discount": [0.5, 0.6, 0.7]}, "use jax.vmap"),
         ({"rewards": [1, 2]}, "rewards must have shape"),
         ({"rewards": [[1], [2, 3]]}, "rectangular"),
         ({"transitions": np.ones((3, 2, 2)) / 2}, "Pass the layout"),

@@ -1,21 +1,26 @@
 """The interface that a storage form gives every algorithm."""
 
 import abc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import Partial
 
 from jaxmdp._core.floats import contract
-from jaxmdp._core.indexing import lookup
+from jaxmdp._core.indexing import lookup, take
 from jaxmdp._core.pytrees import pytree
+from jaxmdp._core.reductions import accurate_sum
+from jaxmdp._core.tracing import stand_in
 from jaxmdp.models.categorical import Categorical
 
 # These may run on other devices, so they take the arrays that they read through `jax.tree_util.Partial`.
 RowFunction = Callable[[Array, Array, Array], Any]
-# From successors and the states that they follow, entry by entry, to a tuple of arrays.
+# From successors and the states that they follow, entry by entry, to a tuple of differences or distances between
+# the two. A form may go by way of a third state, which is exact for a difference and overstates a distance.
 Terms = Callable[[Array, Array], tuple[Array, ...]]
 
 
@@ -64,6 +69,14 @@ class Storage(abc.ABC):
     @abc.abstractmethod
     def map_rows(self, function: RowFunction) -> Any:
         """`function(successors, probabilities, rewards)` as `[S, A]`. It reduces the last axis of all three."""
+
+    def highest(self, *keys: Array) -> tuple[Array, ...]:
+        """`[S, A]`: the keys `[S]` of the possible successor that sorts last by them."""
+        return self.map_rows(Partial(_highest_in_row, keys))
+
+    def variance(self, values: Array) -> Array:
+        """`[S, A]`: the variance of the reward plus the next value."""
+        return self.map_rows(Partial(_variance_in_row, values))
 
     def outcomes(self) -> tuple[np.ndarray, ...]:
         """On the host, each possible outcome's pair (as `state * A + action`), successor and probability."""
@@ -120,6 +133,25 @@ class Storage(abc.ABC):
         if not self.state_axes:
             raise ValueError("This model cannot be sharded: it is a simulator, or it already is.")
         return self
+
+
+def last_in_order(keys: Sequence[Array], possible: Array, axis: int) -> tuple[Array, ...]:
+    """Along an axis, the keys of the possible entry that sorts last. Each key breaks the ties of those before it."""
+    found = []
+    for key in keys:
+        lowest = -jnp.inf if jnp.issubdtype(key.dtype, jnp.floating) else jnp.iinfo(key.dtype).min
+        found.append(jnp.where(possible, key, lowest).max(axis))
+        possible = possible & (key == jnp.expand_dims(found[-1], axis))
+    return tuple(found)
+
+
+def _highest_in_row(keys: Sequence[Array], successors: Array, chances: Array, _: Array) -> tuple[Array, ...]:
+    return last_in_order([take(key, successors) for key in keys], chances > 0, -1)
+
+
+def _variance_in_row(values: Array, successors: Array, chances: Array, rewards: Array) -> Array:
+    returns = stand_in(rewards, chances > 0, 0) + take(values, successors)
+    return accurate_sum(chances * (returns - accurate_sum(chances * returns)[..., None]) ** 2)
 
 
 @pytree

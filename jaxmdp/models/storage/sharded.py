@@ -67,6 +67,13 @@ class ShardedStorage(Storage):
         found = self._on_each_device(type(self.rows).expect_terms, SPLIT, *arguments)
         return tuple(map(self._by_state, found))
 
+    def highest(self, *keys: Array) -> tuple[Array, ...]:
+        found = self._on_each_device(lambda rows, keys: rows.highest(*keys), SPLIT, (keys, COPIED))
+        return tuple(map(self._by_state, found))
+
+    def variance(self, values: Array) -> Array:
+        return self._by_state(self._on_each_device(type(self.rows).variance, SPLIT, (values, COPIED)))
+
     def spread(self, weights: Array, values: Array) -> Array:
         weights = jnp.pad(weights, ((0, -len(weights) % self.mesh.size), (0, 0)))
         arguments = (weights, SPLIT), (values, COPIED)

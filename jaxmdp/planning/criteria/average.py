@@ -13,9 +13,9 @@ from jax import Array
 
 from jaxmdp._core.batching import when
 from jaxmdp._core.floats import unit_roundoff
-from jaxmdp._core.indexing import pick
 from jaxmdp._core.reductions import magnitude
 from jaxmdp._core.xla import maxima
+from jaxmdp.models.chain import average
 from jaxmdp.models.graph import can_reach
 from jaxmdp.models.mdp import MDP
 from jaxmdp.models.operators import reward_error, with_complement, with_rewards
@@ -26,7 +26,7 @@ from jaxmdp.planning.engine.compensated import Criterion
 from jaxmdp.planning.engine.controls import Controls
 from jaxmdp.planning.engine.loop import Backup, Iterate, Progress, run
 from jaxmdp.planning.engine.methods import PolicyStep, shaped_rewards
-from jaxmdp.planning.engine.outcome import LOOSE_BOUND, Outcome, first_of, judge
+from jaxmdp.planning.engine.outcome import LOOSE_BOUND, Outcome, decide, first_of, judge
 from jaxmdp.planning.linear import gth
 from jaxmdp.planning.linear.direct import SOMETIMES_DIRECT
 from jaxmdp.planning.linear.system import System, is_unpinned
@@ -54,7 +54,10 @@ class _Average(Criterion):
 
             def gains_differ(exits_up: Array, exits_down: Array) -> Array:
                 """Whether some states can never leave the low residuals, while the policy stays among the high."""
-                escapes, falls = can_reach(mdp, None, exits_up), can_reach(mdp, new.policy, exits_down)
+                escapes, falls = (
+                    can_reach(mdp, choice.policy, exits_up),
+                    can_reach(mdp, new.policy, exits_down),
+                )
                 return (low & ~escapes).any() & (high & ~falls).any()
 
             # The second test passes over the states whose rounding hides which side they are on.
@@ -84,7 +87,8 @@ class ImplicitStep:
         complement = jnp.where(iterate.spread > last_spread / 10, lower, complement)
         stuck = can_eliminate and complement < least
         shaped = with_complement(mdp, jnp.maximum(complement, least))
-        shaped = with_rewards(shaped, jnp.where(mdp.live, shaped_rewards(iterate), 0))
+        rewards = shaped_rewards(iterate) if backup.choice.is_greedy else iterate.residual[:, None]
+        shaped = with_rewards(shaped, jnp.where(mdp.live, rewards, 0))
         tol = jnp.maximum(iterate.spread * _INNER_REDUCTION, iterate.target / 2) / shaped.complement
         inner = Centred.of(shaped, backup.choice, tol)
         found = run(
@@ -121,7 +125,7 @@ def search(mdp: MDP, choice: Choice, controls: Controls) -> Outcome:
     bound = ROUND_UP * jnp.maximum(certified.excess.max(), 0) + roundoff * jnp.abs(found.gain)
     bias = (found.values - found.values[0]) + (found.remainder - found.remainder[0])
     # Rewards that cancel can leave a gain near 0, whose bound is then their rounding.
-    cancelled = 10_000 * roundoff * magnitude(pick(rewards, found.policy) + mdp.cancellation)
+    cancelled = 10_000 * roundoff * magnitude(average(mdp, found.policy, rewards) + mdp.cancellation)
     size = jnp.maximum(jnp.abs(found.gain), cancelled)
     size = jnp.where(jnp.isfinite(bound), size, jnp.inf)
     status = judge(bound, size, tol, found.settled, found.stopped)
@@ -130,7 +134,7 @@ def search(mdp: MDP, choice: Choice, controls: Controls) -> Outcome:
         values=bias,
         q=found.q - found.gain + bias[:, None],
         offset=found.gain,
-        decision=found.policy,
+        decision=decide(choice, found.q, found.policy),
         bounds=jnp.full_like(bias, bound),
         status=first_of((differ, Status.GAINS_DIFFER), (True, status)),
         iterations=iterations,

@@ -42,7 +42,8 @@ def solve_whole(mdp: MDP, tables: np.ndarray, limits: np.ndarray) -> Answer | No
     live, alive = np.asarray(mdp.live), ~np.asarray(mdp.terminal)
     shape, columns = (mdp.num_states, live.size), np.arange(live.size)
     leaving = sparse.csc_array((np.ones(live.size), (columns // mdp.num_actions, columns)), shape)
-    flow = leaving - mdp.exact_discount * sparse.csc_array((chances, (successors, pairs)), shape)
+    chances *= np.broadcast_to(mdp.exact_discount, live.shape).ravel()[pairs]
+    flow = leaving - sparse.csc_array((chances, (successors, pairs)), shape)
     found = _maximise(
         tables[:, live], limits, flow[:, live.ravel()][alive], np.asarray(mdp.initial, float)[alive]
     )

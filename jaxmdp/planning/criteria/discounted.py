@@ -55,9 +55,9 @@ def _has_mixed_sizes(centred: Centred, found: Iterate, sizes: Array, wanted: Arr
 
     def look_ahead(_: Array) -> Array:
         # A value that is near 0 by chance, among larger ones, could not be made any more accurate.
-        chain = centred.system(found).rough.chain
+        system = centred.system(found).rough
         return any_is_small(
-            repeat(lambda x: jnp.maximum(x, mdp.discount * chain.expect(x)), sizes, _FEW_STEPS)
+            repeat(lambda x: jnp.maximum(x, system.discount * system.chain.expect(x)), sizes, _FEW_STEPS)
         )
 
     return when(wanted & any_is_small(sizes), look_ahead, jnp.bool_(False))

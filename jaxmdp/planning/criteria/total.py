@@ -8,15 +8,15 @@ import math
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.tree_util import Partial
 
 from jaxmdp._core.batching import select, when
 from jaxmdp._core.floats import unit_roundoff
-from jaxmdp._core.indexing import pick, take
+from jaxmdp._core.indexing import pick
 from jaxmdp._core.reductions import magnitude, row_argmax
-from jaxmdp.models.graph import can_reach, ending_policy
+from jaxmdp.models.graph import can_end, ending_policy
 from jaxmdp.models.mdp import MDP
-from jaxmdp.models.operators import expect, reward_error
+from jaxmdp.models.operators import discounted, reward_error
+from jaxmdp.planning.criteria.growth import grows, may_be_infinite, shortest_lived
 from jaxmdp.planning.engine.centred import ROUND_UP, Centred
 from jaxmdp.planning.engine.certificate import Setup, conclude, solve_and_certify
 from jaxmdp.planning.engine.choice import Choice, as_probabilities
@@ -48,7 +48,7 @@ class _Total(Criterion):
 
         def drop_weakest(carry: tuple[Array, Array]) -> tuple[Array, Array]:
             changed = carry[0]
-            stuck = changed & ~can_reach(mdp, jnp.where(changed, best, policy), mdp.terminal)
+            stuck = changed & ~can_end(mdp, jnp.where(changed, best, policy))
             # Real gains that lead into a false loop survive it. Dropping a 16-fold range at once keeps this short.
             weakest = strength <= jnp.where(stuck, strength, jnp.inf).min() + 4
             return changed & ~(stuck & weakest), stuck.any()
@@ -63,7 +63,7 @@ class _Total(Criterion):
         if choice.is_greedy or choice.policy is not None:
             return super().fault(mdp, choice, old, new)
         # A soft policy finds a loop that gains by making its episodes ever longer, until no chance to end is left.
-        return first_of((~can_reach(mdp, new.policy, mdp.terminal).all(), Status.UNBOUNDED))
+        return first_of((~can_end(mdp, new.policy).all(), Status.UNBOUNDED))
 
 
 def search(
@@ -76,16 +76,19 @@ def search(
         if isinstance(method, Sweeps):
             # Sweeps may settle on a value that no ending policy earns, or never settle. They only give a start.
             most = jnp.minimum(limit - 1, 10**4 + 10 * mdp.num_states)
-            most = jnp.where(can_reach(mdp, None, mdp.terminal).all(), most, 0)
+            most = jnp.where(can_end(mdp, None).all(), most, 0)
             guess, iterations, *_ = run(centred, method, guess, done, most)
         values, preferred = guess.values, guess.q >= (guess.q.max(1) - guess.rounding)[:, None]
     if choice.policy is None:
-        policy, can_end = ending_policy(mdp, preferred)
+        policy, ends = ending_policy(mdp, preferred)
+        if mdp.discount_varies:
+            thrifty = shortest_lived(mdp)
+            policy = jnp.where(grows(mdp) & can_end(mdp, thrifty).all(), thrifty, policy)
         policy = policy if choice.is_greedy else as_probabilities(mdp, policy)
     else:
-        policy, can_end = choice.policy, can_reach(mdp, choice.policy, mdp.terminal)
+        policy, ends = choice.policy, can_end(mdp, choice.policy)
 
-    first = Setup(values, policy, 0.0, iterations, jnp.where(can_end.all(), limit, 0))
+    first = Setup(values, policy, 0.0, iterations, jnp.where(ends.all(), limit, 0))
     certified = solve_and_certify(mdp, choice, _Total(), finishing(method), first, policy_only=True)
     found = certified.progress.iterate
     errors = jnp.where((certified.excess <= 0).all(), certified.errors, jnp.inf)
@@ -101,8 +104,15 @@ def search(
         fault = jnp.where(
             jnp.isinf(errors).any() & (found.settled | found.stopped), Status.UNBOUNDED.value, fault
         )
+    if mdp.discount_varies:
+        # The error model pays something in every state, so a positive solution proves that the discounts shrink.
+        shrinks = ((errors >= 0) & (errors < jnp.inf)).all()
+        infinite = grows(mdp) & ~shrinks & (outcome.status != Status.ITERATION_LIMIT)
+        infinite |= choice.policy is None and may_be_infinite(mdp, found.values)
+        fault = jnp.where(infinite, Status.UNBOUNDED.value, fault)
+        outcome = outcome._replace(bounds=jnp.where(shrinks, outcome.bounds, jnp.inf))
     status = first_of(
-        (~can_end.all(), Status.NEVER_ENDS), (fault != Status.CONVERGED, fault), (True, outcome.status)
+        (~ends.all(), Status.NEVER_ENDS), (fault != Status.CONVERGED, fault), (True, outcome.status)
     )
     return outcome._replace(status=status)
 
@@ -131,12 +141,12 @@ def _ceiling(mdp: MDP, found: Iterate, errors: Array, limit: Array) -> tuple[Arr
         return *raised, carry[2] + 1
 
     # The errors bound those of the policy's exact values, so a gain beyond them is real.
-    doubt = found.errors + (errors + reward_error(mdp))[:, None] + ROUND_UP * expect(mdp, errors)
+    doubt = found.errors + (errors + reward_error(mdp))[:, None] + ROUND_UP * discounted(mdp, errors)
     best = row_argmax(found.q - doubt)
     gains = known & found.settled & ~mdp.terminal & (pick(found.q - doubt, best) > 0)
 
     def judge_gains(_: Array) -> Array:
-        ends = can_reach(mdp, jnp.where(gains, best, found.policy), mdp.terminal).all()
+        ends = can_end(mdp, jnp.where(gains, best, found.policy)).all()
         return first_of((ends, Status.PRECISION_LIMIT), (True, Status.UNBOUNDED))
 
     fault = when(gains.any(), judge_gains, first_of())
@@ -155,15 +165,9 @@ def _raised(
     best successor, exactly, so a state rises no further than that.
     """
     high, low = ceiling
-
-    def best_successor(
-        high: Array, low: Array, successors: Array, chances: Array, rewards: Array
-    ) -> tuple[Array, Array]:
-        highs = jnp.where(chances > 0, jnp.where(rewards <= 0, take(high, successors), jnp.inf), -jnp.inf)
-        best = highs.max(-1)
-        return best, jnp.where(highs == best[..., None], take(low, successors), -jnp.inf).max(-1)
-
-    cap = mdp.storage.map_rows(Partial(best_successor, high, low))
+    best = mdp.storage.highest(high, low)
+    is_free = (mdp.rewards + reward_error(mdp)[:, None] <= 0) & (mdp.complements == 0)
+    cap = jnp.where(is_free, best[0], jnp.inf), best[1]
     room = (cap[0] - high[:, None]) + (cap[1] - low[:, None])
     # Overshooting by two roundings leaves the next sweep some room.
     wish = jnp.where(excess > 0, excess + 2 * rounding, 0)

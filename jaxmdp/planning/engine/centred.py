@@ -65,7 +65,7 @@ class Centred:
 
     def offset(self, iterate: Iterate) -> Array:
         """The constant that turns `backed_up` into the answer."""
-        return self.mdp.discount * iterate.gain / self.mdp.complement
+        return self.mdp.largest_discount * iterate.gain / self.mdp.complement
 
     def bound(self, iterate: Iterate) -> Array:
         return self._bound(iterate.spread, iterate.rounding, magnitude(iterate.backed_up), iterate.gain)
@@ -74,7 +74,7 @@ class Centred:
         mdp = self.mdp
         # Working out the offset and adding it takes fewer than ten roundings.
         assembly = 10 * unit_roundoff(mdp.dtype) * (size + jnp.abs(gain) / mdp.complement)
-        return ROUND_UP * (mdp.discount * spread + rounding) / mdp.complement + assembly
+        return ROUND_UP * (mdp.largest_discount * spread + rounding) / mdp.complement + assembly
 
     def _middle(self, highest: Array, negated_lowest: Array) -> Array:
         return jnp.where(is_unpinned(self.mdp), highest / 2 - negated_lowest / 2, 0)

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmdp._core.floats import unit_roundoff
-from jaxmdp._core.indexing import pick
 from jaxmdp._core.pytrees import pytree
 from jaxmdp._core.reductions import accurate_sum, row_argmax, row_max, sum_depth
+from jaxmdp.models.chain import average
 from jaxmdp.models.mdp import MDP
 
 # exp underflows to 0 well before this, in float64 too.
@@ -97,13 +97,6 @@ _divide.defjvps(
 def _gaps(mdp: MDP, q: Array) -> tuple[Array, Array]:
     peak = row_max(lax.stop_gradient(q))
     return peak, jnp.where(mdp.allowed, q - peak[:, None], 0)
-
-
-def average(mdp: MDP, policy: Array, table: Array) -> Array:
-    """Each state's entry of an `[S, A]` table under a policy."""
-    if policy.ndim == 1:
-        return pick(table, policy)
-    return accurate_sum(policy * jnp.where(mdp.allowed, table, 0))
 
 
 def as_probabilities(mdp: MDP, policy: Array) -> Array:

@@ -13,10 +13,11 @@ from jaxmdp._core.floats import two_sum, unit_roundoff
 from jaxmdp._core.indexing import pick
 from jaxmdp._core.reductions import row_argmax
 from jaxmdp._core.xla import maxima
+from jaxmdp.models.chain import average
 from jaxmdp.models.mdp import MDP
 from jaxmdp.models.operators import backup_error, expect_change
 from jaxmdp.planning.bellman import mask_forbidden
-from jaxmdp.planning.engine.choice import Choice, average
+from jaxmdp.planning.engine.choice import Choice
 from jaxmdp.planning.engine.loop import Iterate
 from jaxmdp.planning.linear.direct import ALWAYS_DIRECT
 from jaxmdp.planning.linear.system import System, is_unpinned
@@ -60,12 +61,12 @@ def advantages(
 ) -> tuple[Array, Array]:
     """`Q - v` as `[S, A]`, and a bound on its rounding. A reward of `-inf` forbids its action."""
     change, distance = expect_change(mdp, values, remainder, resolution)
-    allowed, forgone = mdp.allowed & (rewards > -jnp.inf), (mdp.complement * values)[:, None]
+    allowed, forgone = mdp.allowed & (rewards > -jnp.inf), mdp.complements * values[:, None]
     sizes = jnp.abs(jnp.where(allowed, rewards, 0)) + jnp.abs(forgone)
     # Below this, a remainder would underflow.
     smallest = float(jnp.finfo(mdp.dtype).tiny) / unit_roundoff(mdp.dtype)
     errors = backup_error(mdp, distance, sizes) + smallest
-    return jnp.where(allowed, rewards + mdp.discount * change - forgone, -jnp.inf), errors
+    return jnp.where(allowed, rewards + mdp.discounts * change - forgone, -jnp.inf), errors
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,7 +112,7 @@ class Compensated:
         values, remainder = add(old.values, old.remainder, correction)
         if self.criterion.has_gain:
             # Any constant may be taken out. This one keeps the values small where the rewards are.
-            anchor = jnp.abs(pick(self.rewards, old.policy)).argmin()
+            anchor = average(mdp, old.policy, jnp.abs(self.rewards)).argmin()
             values, remainder = add(values, remainder, jnp.where(is_unpinned(mdp), -values[anchor], 0))
         else:
             # Otherwise a value of exactly 0 would be approached a few digits a step, down to underflow.

@@ -81,7 +81,10 @@ def admit(
     if controls.max_iterations is not None:
         valid &= controls.max_iterations >= 1
     if choice.temperature is not None:
-        temperature = jnp.asarray(choice.temperature, mdp.dtype)
+        # In continuous time, entropy is earned at a rate, like the rewards.
+        temperature = jnp.asarray(choice.temperature, mdp.dtype) * (
+            1 if mdp.clock is None else mdp.clock.step_time
+        )
         valid &= _is_positive(temperature)
         choice = Choice(choice.policy, stand_in(temperature, _is_positive(temperature), 1))
     solvable = (mdp.complement > 0) | (undiscounted is not False)

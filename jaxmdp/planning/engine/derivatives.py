@@ -15,11 +15,11 @@ from jax import Array
 
 from jaxmdp._core.reductions import magnitude
 from jaxmdp._core.tracing import partial_jvp
-from jaxmdp.models.chain import chain_of
+from jaxmdp.models.chain import average
 from jaxmdp.models.mdp import MDP
-from jaxmdp.models.operators import expect
+from jaxmdp.models.operators import discounted
 from jaxmdp.planning.bellman import mask_forbidden
-from jaxmdp.planning.engine.choice import Choice, average
+from jaxmdp.planning.engine.choice import Choice
 from jaxmdp.planning.engine.loop import default_max_iterations
 from jaxmdp.planning.engine.methods import MAX_SWEEPS
 from jaxmdp.planning.engine.outcome import Outcome
@@ -75,7 +75,8 @@ def _tangents(
     values, policy = outcome.values, outcome.policy(mdp, choice)
 
     def policy_backup(mdp: MDP) -> tuple[Array, Array]:
-        chain = chain_of(mdp, policy)
+        system = System.of(mdp, policy, False)
+        chain, discount = system.chain, system.discount
         # Differentiating only the actions that are taken saves an event model a pass over all the others.
         computed = None if mdp.repriced or policy.ndim == 2 else chain.storage.computed_rewards()
         earned = (
@@ -84,10 +85,9 @@ def _tangents(
             else jnp.where(mdp.terminal, 0, computed[:, 0])
         )
         if criterion == "discounted":
-            return earned + mdp.discount * chain.expect(values), mdp.discount
+            return earned + discount * chain.expect(values), discount
         # Rows sum to 1 only up to rounding, which long episodes would multiply. Differences are free of it.
-        change = chain.expect_change(values)
-        return earned + mdp.discount * values + mdp.discount * change, mdp.discount
+        return earned - system.exits * values + discount * chain.expect_change(values), discount
 
     d_backup, d_discount = partial_jvp(policy_backup, mdp, d_mdp)
     if not choice.is_greedy:
@@ -107,7 +107,7 @@ def _tangents(
         drift = system.drift(d_values)
         d_offset = (drift + d_discount * outcome.offset) / jnp.where(mdp.complement > 0, mdp.complement, 1)
 
-    d_q = partial_jvp(lambda mdp: mdp.rewards + mdp.discount * expect(mdp, values), mdp, d_mdp)
-    d_q = jnp.where(mdp.allowed, d_q + mdp.discount * expect(mdp, d_values) - drift, 0)
+    d_q = partial_jvp(lambda mdp: mdp.rewards + discounted(mdp, values), mdp, d_mdp)
+    d_q = jnp.where(mdp.allowed, d_q + discounted(mdp, d_values) - drift, 0)
     is_soft = choice.policy is None and not choice.is_greedy
     return {"values": d_values, "q": d_q, "offset": d_offset} | ({"decision": d_q} if is_soft else {})

@@ -12,7 +12,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxmdp._core.tracing import is_abstract, is_traced
 from jaxmdp.models.checks import label
-from jaxmdp.models.graph import can_reach, with_ends
+from jaxmdp.models.graph import can_end, with_ends
 from jaxmdp.models.mdp import MDP
 from jaxmdp.planning.solution import Solution, SolveError, Status
 
@@ -32,9 +32,9 @@ _ADVICE = {
     "same numbers outside jit, vmap and grad to see the cause.",
     Status.NEVER_ENDS: "At a discount of 1 every state must be able to end, and {stuck} cannot. Pass terminal, "
     "or use a discount below 1, solve_finite_horizon or solve_average.",
-    Status.UNBOUNDED: "A cycle gains reward, so at a discount of 1 the values are infinite. Use a discount below "
-    "1, solve_finite_horizon or solve_average.",
-    Status.GAINS_DIFFER: "The best gain differs between states, because some cannot reach others. Solve each "
+    Status.UNBOUNDED: "A cycle gains reward at a discount of 1, or discounts above 1 outweigh the others, so the "
+    "values are infinite. Use a discount below 1, solve_finite_horizon or solve_average.",
+    Status.GAINS_DIFFER: "The gain differs between states, because some cannot reach others. Solve each "
     "closed set of states by itself, or use solve with a discount near 1.",
 }
 
@@ -45,7 +45,7 @@ def raise_on_failure(solution: Solution, mdp: MDP, policy: Array | None) -> None
         return
     if status == Status.NEVER_ENDS:
         mdp = with_ends(mdp)
-        stuck = label("state", int(can_reach(mdp, policy, mdp.terminal).argmin()), mdp.state_names)
+        stuck = label("state", int(can_end(mdp, policy).argmin()), mdp.state_names)
     advice = _ADVICE[status].format(
         iterations=int(solution.iterations),
         bound=float(lax.stop_gradient(solution.error_bound)),

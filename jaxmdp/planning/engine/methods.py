@@ -11,7 +11,7 @@ from jaxmdp._core.batching import repeat, sweeps_in_a_block
 from jaxmdp._core.inputs import require_choice
 from jaxmdp._core.reductions import row_max
 from jaxmdp.models.mdp import MDP
-from jaxmdp.models.operators import expect
+from jaxmdp.models.operators import discounted
 from jaxmdp.planning.engine.loop import Backup, Iterate, Method, Progress, default_max_iterations
 from jaxmdp.planning.linear.choose import EVALUATIONS, Evaluation, solve_system
 from jaxmdp.planning.linear.system import Goal
@@ -45,7 +45,7 @@ class Sweeps:
         count = jnp.minimum(sweeps_in_a_block(), limit - progress.iterations - 1)
 
         def sweep(z: Array) -> Array:
-            return row_max(shaped_rewards(iterate) + mdp.discount * expect(mdp, z))
+            return row_max(shaped_rewards(iterate) + discounted(mdp, z))
 
         return repeat(sweep, iterate.residual, count), count + 1, None
 

@@ -28,7 +28,7 @@ def moves_and_exits(system: System) -> tuple[Array, Array]:
     transitions = system.chain.matrix()
     is_terminal = ~transitions.any(1)
     moves = jnp.where(jnp.eye(len(transitions), dtype=bool), 0, system.discount * transitions)
-    return moves, jnp.where(is_terminal, 1, system.complement)
+    return moves, jnp.where(is_terminal, 1, system.exits)
 
 
 def factorise(moves: Array, exits: Array) -> Array:

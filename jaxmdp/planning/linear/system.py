@@ -17,7 +17,7 @@ from jax import Array, lax
 from jaxmdp._core import batching
 from jaxmdp._core.pytrees import pytree, static
 from jaxmdp._core.reductions import magnitude
-from jaxmdp.models.chain import Chain, chain_of
+from jaxmdp.models.chain import Chain, average, chain_of
 from jaxmdp.models.mdp import MDP
 from jaxmdp.models.storage.base import Storage
 
@@ -28,7 +28,10 @@ MOST_SKIPPED = 1e-4
 
 
 def is_unpinned(mdp: MDP) -> Array | bool:
-    """Whether adding a constant to the values adds a constant to their backup. A terminal state pins them."""
+    """Whether adding a constant to the values adds a constant to their backup. A terminal state pins them,
+    and so does a discount that varies."""
+    if mdp.discount_varies:
+        return False
     return ~mdp.terminal.any() if mdp.episodic else True
 
 
@@ -37,10 +40,11 @@ class System:
     """`z = b + apply(z)`, or its transpose."""
 
     chain: Chain
-    discount: Array
-    complement: Array  # 1 - discount, to full precision
+    discount: Array  # 1 if it varies, because the chain's weights then hold it
+    complement: Array  # 1 - the largest discount, to full precision
     deflated: Array | bool
     anchor: Array | None = None  # by default the last state
+    complements: Array | None = None  # [S], if the discount varies
     transposed: bool = static(default=False)
     # Staying put half the time halves `z - apply(z)`, and lets sweeps converge on a periodic chain.
     lazy: bool = static(default=False)
@@ -49,9 +53,25 @@ class System:
 
     @classmethod
     def of(cls, mdp: MDP, policy: Array, deflated: Array | bool, has_rare_exits: bool = False) -> "System":
+        if not mdp.discount_varies:
+            return cls(
+                chain_of(mdp, policy), mdp.discount, mdp.complement, deflated, has_rare_exits=has_rare_exits
+            )
+        chain, complements = chain_of(mdp, policy, mdp.discounts), average(mdp, policy, mdp.complements)
         return cls(
-            chain_of(mdp, policy), mdp.discount, mdp.complement, deflated, has_rare_exits=has_rare_exits
+            chain,
+            jnp.ones((), mdp.dtype),
+            mdp.complement,
+            False,
+            None,
+            complements,
+            has_rare_exits=has_rare_exits,
         )
+
+    @property
+    def exits(self) -> Array:
+        """The chance of leaving the system, in each state that is not terminal."""
+        return self.complement if self.complements is None else self.complements
 
     @property
     def transpose(self) -> "System":
