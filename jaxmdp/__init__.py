@@ -19,14 +19,17 @@ from jaxmdp.learning.result import Learned, LearningState
 from jaxmdp.learning.rules import Transition
 from jaxmdp.learning.schedules import polynomial, rescaled_linear
 from jaxmdp.learning.sweeps import sweep
+from jaxmdp.models.afterstates import from_afterstates
 from jaxmdp.models.dense import dense
 from jaxmdp.models.events import from_events
 from jaxmdp.models.fields import Fields
+from jaxmdp.models.grids import between
 from jaxmdp.models.importers.gymnasium import from_gymnasium
 from jaxmdp.models.importers.logs import from_transitions
 from jaxmdp.models.importers.matrices import from_mdptoolbox, from_quantecon, from_scipy
 from jaxmdp.models.importers.table import from_table
 from jaxmdp.models.mdp import MDP
+from jaxmdp.models.rates import from_rates
 from jaxmdp.models.sharding import shard
 from jaxmdp.models.simulator import from_simulator
 from jaxmdp.models.sparse import sparse
@@ -34,7 +37,7 @@ from jaxmdp.planning.average import evaluate_average, solve_average
 from jaxmdp.planning.bellman import bellman
 from jaxmdp.planning.constrained import ConstrainedSolution, solve_constrained
 from jaxmdp.planning.evaluate import evaluate
-from jaxmdp.planning.finite_horizon import solve_finite_horizon
+from jaxmdp.planning.finite_horizon import distributions, evaluate_finite_horizon, solve_finite_horizon
 from jaxmdp.planning.modified_policy_iteration import modified_policy_iteration
 from jaxmdp.planning.occupancy import occupancy, stationary_distribution
 from jaxmdp.planning.policy_iteration import policy_iteration
@@ -61,16 +64,21 @@ __all__ = [
     "Transition",
     "behaviour",
     "bellman",
+    "between",
     "boltzmann",
     "dense",
+    "distributions",
     "double_q_learning",
     "evaluate",
     "evaluate_average",
+    "evaluate_finite_horizon",
     "expected_sarsa",
+    "from_afterstates",
     "from_events",
     "from_gymnasium",
     "from_mdptoolbox",
     "from_quantecon",
+    "from_rates",
     "from_scipy",
     "from_simulator",
     "from_table",

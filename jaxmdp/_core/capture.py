@@ -42,12 +42,27 @@ class Captured:
         return jax.tree.unflatten(self.code.outputs, results)
 
     @property
+    def shapes(self) -> Any:
+        """The result, with only the shape and the type of each leaf."""
+        leaves = [jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in self.code.jaxpr.outvars]
+        return jax.tree.unflatten(self.code.outputs, leaves)
+
+    @property
     def output_bytes(self) -> int:
         return sum(atom.aval.size * atom.aval.dtype.itemsize for atom in self.code.jaxpr.outvars)
 
     def reads(self, position: int) -> bool:
         """Whether the result depends on the leaf of its arguments at this position."""
         return self.code.jaxpr.invars[len(self.constants) + position] in self.code.variables_read
+
+    def movers(self, output: int, *arguments: Any) -> set[int]:
+        """The flagged leaves that a leaf of the result depends on, other than through `stop_gradient`.
+
+        It and its first `arguments` hold a flag in place of each leaf.
+        """
+        jaxpr, flags = self.code.jaxpr, jax.tree.leaves((self.constants, arguments))
+        read = needed(jaxpr, [i == output for i in range(len(jaxpr.outvars))], skip="stop_gradient")[1]
+        return {i for i, flag in enumerate(flags) if flag and jaxpr.invars[i] in read}
 
 
 def scalar(dtype: Any) -> jax.ShapeDtypeStruct:

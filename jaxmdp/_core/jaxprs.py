@@ -65,29 +65,31 @@ def may_be_stale(jaxpr: Any) -> bool:
 
 
 def needed(
-    jaxpr: Any, wanted: Sequence[bool] | None = None, *, look_inside: bool = True
+    jaxpr: Any, wanted: Sequence[bool] | None = None, *, look_inside: bool = True, skip: str = ""
 ) -> tuple[list[Any], set[Any]]:
     """The equations and the variables that the wanted outputs depend on.
 
-    With `look_inside`, an operand that an inner jaxpr ignores does not count.
+    With `look_inside`, an operand that an inner jaxpr ignores does not count. Nor do those of the primitive `skip`.
     """
     outputs = jaxpr.outvars if wanted is None else itertools.compress(jaxpr.outvars, wanted)
     variables, equations = {atom for atom in outputs if isinstance(atom, core.Var)}, []
     for equation in reversed(jaxpr.eqns):
         results = [atom in variables for atom in equation.outvars]
-        if equation.effects or any(results):
+        if (equation.effects or any(results)) and equation.primitive.name != skip:
             equations.append(equation)
-            operands = _operands_read(equation, results) if look_inside else equation.invars
+            operands = _operands_read(equation, results, skip) if look_inside else equation.invars
             variables.update(atom for atom in operands if isinstance(atom, core.Var))
     return equations[::-1], variables
 
 
-def _operands_read(equation: Any, wanted: list[bool]) -> list[Any]:
+def _operands_read(equation: Any, wanted: list[bool], skip: str) -> list[Any]:
     name = equation.primitive.name
     if name not in (*_CALLS, "scan"):
         return equation.invars
     # A loop feeds its outputs back in, so all of them count.
-    found = [(inner, needed(inner, None if name == "scan" else wanted)[1]) for inner in _inner(equation)]
+    found = [
+        (inner, needed(inner, None if name == "scan" else wanted, skip=skip)[1]) for inner in _inner(equation)
+    ]
     read = [any(flags) for flags in zip(*([atom in used for atom in inner.invars] for inner, used in found))]
     return list(itertools.compress(equation.invars, [True] * (len(equation.invars) - len(read)) + read))
 

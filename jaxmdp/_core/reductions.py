@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmdp._core.batching import when
 from jaxmdp._core.hardware import on_cpu
-from jaxmdp._core.indexing import take
 from jaxmdp._core.xla import maxima, unfused
 
 # The terms that one level of a tree of sums adds up.
 _SUM_WIDTH = 8
-# Rows up to the first length are folded by hand, and those past the second are searched in blocks.
-_SHORT_ROW, _LONG_ROW, _SEARCHED_BLOCK = 8, 32, 16
+# Rows up to the first length are folded by hand, and those past the second avoid `argmax`.
+_SHORT_ROW, _LONG_ROW, _EXACT_IN_FLOAT32 = 8, 32, 2**24
 
 
 def magnitude(x: Array) -> Array:
@@ -44,14 +44,15 @@ def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
 
 
 def row_argmax(x: Array) -> Array:
-    """The first of each row's largest entries. A CPU's argmax is slow, so in a long row it searches one block."""
-    if x.shape[1] <= _LONG_ROW or not on_cpu():
+    """The first of each row's largest entries. A CPU's argmax is slow, so a long row takes two plain reductions."""
+    x, length = lax.stop_gradient(x), x.shape[1]
+    if not _LONG_ROW < length <= _EXACT_IN_FLOAT32 or not on_cpu():
         return lax.argmax(x, 1, jnp.int32)
-    padded = jnp.pad(x, [(0, 0), (0, -x.shape[1] % _SEARCHED_BLOCK)], constant_values=-jnp.inf)
-    blocks = padded.reshape(len(x), -1, _SEARCHED_BLOCK)
-    best = lax.argmax(blocks.max(2), 1, jnp.int32)
-    searched = take(blocks, (jnp.arange(len(x), dtype=jnp.int32), best))
-    return best * _SEARCHED_BLOCK + lax.argmax(searched, 1, jnp.int32)
+    first = jnp.where(
+        x == x.max(1, keepdims=True), lax.broadcasted_iota(jnp.float32, x.shape, 1), length
+    ).min(1)
+    # A row finds no match if it holds NaN, or if XLA has computed it twice and rounded it differently.
+    return when((first == length).any(), lambda _: lax.argmax(x, 1, jnp.int32), first.astype(jnp.int32))
 
 
 def split_last_axis(x: Array, pieces: int, multiple: int = 1) -> Array:

@@ -41,17 +41,18 @@ def stand_in(x: Array, usable: Array, substitute: Any) -> Array:
 stand_in.defjvps(lambda tangent, result, *_: jnp.broadcast_to(tangent, result.shape), None, None)
 
 
+def is_moving(tangent: Any) -> bool:
+    """Whether a leaf is being differentiated, inside a `custom_jvp` rule with symbolic zeros."""
+    return not isinstance(tangent, jax.custom_derivatives.SymbolicZero) and tangent.dtype != jax.dtypes.float0
+
+
 def partial_jvp(function: Callable[[T], Any], primal: T, tangent: T) -> Any:
     """The tangent of `function(primal)` inside a `custom_jvp` rule with symbolic zeros.
 
     Leaves that are not being differentiated stay constants, and cost nothing.
     """
     leaves, structure = jax.tree.flatten(primal)
-    moving = {
-        position: leaf
-        for position, leaf in enumerate(jax.tree.leaves(tangent))
-        if not isinstance(leaf, jax.custom_derivatives.SymbolicZero) and leaf.dtype != jax.dtypes.float0
-    }
+    moving = {position: leaf for position, leaf in enumerate(jax.tree.leaves(tangent)) if is_moving(leaf)}
 
     def of_moving(values: dict[int, Array]) -> Any:
         return function(jax.tree.unflatten(structure, [values.get(i, x) for i, x in enumerate(leaves)]))

@@ -81,6 +81,14 @@ class CumulativeTable:
 Categorical = AliasTable | CumulativeTable
 
 
+def rehash(bits: Array) -> Array:
+    """A word for a further draw, with no pattern in common with this one. It is MurmurHash3's last step."""
+    bits += np.uint32(0x9E3779B9)
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        bits = (bits ^ (bits >> shift)) * np.uint32(factor)
+    return bits ^ (bits >> 16)
+
+
 def categorical(probabilities: Array) -> Categorical:
     """Prepares normalised rows `[..., K]` for drawing. The method depends on their shape alone."""
     width = probabilities.shape[-1]

@@ -21,7 +21,8 @@ Names = tuple[str, ...] | None
 class Fault:
     """Where something is wrong, as a mask of shape `[]`, `[S]` or `[S, A]`.
 
-    The message is a template: `{state}` and `{action}` name the first marked place, and `{0}`, `{1}`, ...
+    The message is a template: `{state}` and `{action}` name the first marked place, `{row}` its first
+    index, and `{0}`, `{1}`, ...
     are the details there.
     """
 
@@ -73,8 +74,8 @@ def _describe(faults: Sequence[Fault], state_names: Names, action_names: Names) 
     fault = next(fault for fault in faults if np.any(fault.mask))
     mask = np.asarray(fault.mask)
     place = np.unravel_index(mask.argmax(), mask.shape)
-    labels = {
-        axis: label(axis, int(index), names)
+    labels = {"row": place[0] if place else None} | {
+        axis: label(axis, int(index), names) if f"{{{axis}}}" in fault.message else None
         for axis, index, names in zip(("state", "action"), place, (state_names, action_names))
     }
     details = [np.asarray(detail)[place] for detail in fault.details]

@@ -5,20 +5,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxmdp._core.batching import in_blocks
 from jaxmdp._core.capture import capture, scalar
 from jaxmdp._core.floats import float_type
-from jaxmdp._core.indexing import lookup
-from jaxmdp._core.inputs import as_array, as_count, as_floats, as_indices, require_shape
+from jaxmdp._core.inputs import as_count, as_floats, as_indices
 from jaxmdp._core.memory import require_memory
 from jaxmdp._core.types import Discount, Labelled, Labels, Numbers, Start, States
 from jaxmdp.models.assembly import Masks, assemble, build_model
 from jaxmdp.models.checks import Fault, checked
 from jaxmdp.models.mdp import MDP, rebuild
 from jaxmdp.models.options import read_labels
+from jaxmdp.models.params import as_params, conform_params, own_copy, repriced
 from jaxmdp.models.rows import RowSummary, summarise
 from jaxmdp.models.storage.dynamics import Dynamics
 from jaxmdp.models.storage.events import EventStorage
@@ -60,7 +59,7 @@ def from_events(
         f"A model of {shape[0]:,} states and {shape[1]:,} actions",
         "Use fewer states or actions.",
     )
-    params = jax.tree.map(_as_parameter, params)
+    params = as_params(params)
     index = scalar(jnp.int32)
     if callable(probabilities):
         given = probabilities
@@ -80,57 +79,18 @@ def from_events(
 def _(storage: EventStorage, /, **arguments: Any) -> MDP:
     dynamics = storage.dynamics
     if "params" in arguments and "step" not in arguments:
-        arguments["params"] = _conform(arguments["params"], dynamics.params)
+        arguments["params"] = conform_params(arguments["params"], dynamics.params)
     names = "step", "probabilities", "params", "num_states", "num_actions"
     arguments = {name: getattr(dynamics, name) for name in names} | arguments
-    if "rewards" in arguments:
-        rewards = as_floats(arguments.pop("rewards"), "rewards")
-        require_shape(rewards, "rewards", {"[S, A]": (arguments["num_states"], arguments["num_actions"])})
-        arguments["step"] = _with_rewards(arguments["step"], rewards)
+    arguments["step"] = repriced(arguments["step"], arguments)
     return from_events(**arguments)
-
-
-def _with_rewards(step: Callable[..., Any], rewards: Any) -> Callable[..., tuple[Any, Array]]:
-    """The table becomes part of the step, so that planning, sampling and derivatives all see it."""
-
-    def repriced(params: Any, state: Array, action: Array, event: Array) -> tuple[Any, Array]:
-        return step(params, state, action, event)[0], lookup(rewards, state, action)
-
-    return repriced
-
-
-def _as_parameter(leaf: Any) -> Any:
-    array = as_array(leaf, "params")
-    if jnp.issubdtype(array.dtype, jnp.floating):
-        array = as_floats(array, "params")
-    return _own_copy(array)
-
-
-def _own_copy(array: Any) -> Any:
-    """The user may go on to change a numpy array."""
-    return np.array(array) if isinstance(array, np.ndarray) else array
-
-
-def _conform(params: Any, traced_with: Any) -> Any:
-    """New parameters for functions that were traced with others, which fixed their shapes and types."""
-
-    def conform(old: Any, new: Any) -> Any:
-        new = as_floats(new, "params") if jnp.issubdtype(old.dtype, jnp.floating) else as_array(new, "params")
-        if new.shape != old.shape or new.dtype.kind != old.dtype.kind:
-            raise ValueError(
-                f"params had {old.dtype}{list(old.shape)} where it now has {new.dtype}{list(new.shape)}. "
-                "Build a new model with from_events."
-            )
-        return new
-
-    return jax.tree.map(conform, traced_with, params)
 
 
 def _as_chances(probabilities: Any) -> Any:
     chances = as_floats(probabilities, "probabilities")
     if chances.ndim != 1 or chances.size == 0:
         raise ValueError(f"probabilities must have shape [E], one for each event, not {chances.shape}.")
-    return _own_copy(chances)
+    return own_copy(chances)
 
 
 def as_transition(result: Any) -> tuple[Array, Array]:
@@ -148,7 +108,7 @@ def _summarise_rows(dynamics: Dynamics) -> RowSummary:
         successors, rewards = dynamics.outcomes(*pair)
         return summarise(successors, dynamics.chances(*pair), rewards, dynamics.num_states)[1]
 
-    return dynamics.map_pairs(row, dynamics.pairs())
+    return dynamics.pairs().map_in_chunks(row, dynamics.num_events)
 
 
 @checked

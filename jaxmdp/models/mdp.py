@@ -32,6 +32,7 @@ class Clock(NamedTuple):
 
     rate: Array  # of the steps
     discount_rate: Array
+    tables: dict[str, Array]  # as they were passed, for `replace`
 
     @property
     def step_time(self) -> Array:
@@ -160,12 +161,8 @@ class MDP:
         if self.clock is not None and "discount" in changes:
             raise ValueError("A model in continuous time has no discount of its own. Pass discount_rate.")
         if not changes.keys() <= {"discount", "initial", "state_names", "action_names"}:
-            arguments = read_labels(self._options() | changes, self.allowed.shape)
-            rebuilt = (
-                rebuild(self.storage, **arguments)
-                if self.clock is None
-                else rebuild(self.clock, model=self, **arguments)
-            )
+            source = self.storage if self.clock is None else self.clock
+            rebuilt = rebuild(source, **read_labels(self._options() | changes, self.allowed.shape))
             rebuilt = dataclasses.replace(rebuilt, reward_noise=self.reward_noise)
             return (
                 rebuilt if "discount" in changes or self.clock is not None else self._lend_discount(rebuilt)
@@ -221,7 +218,7 @@ class MDP:
             if self.clock is not None:
                 parts.append(f"discount rate {float(self.clock.discount_rate):.6g}")
             elif self.discount_varies:
-                parts.append(f"discount up to {float(self.largest_discount):.6g}")
+                parts.append(f"discount by {'state' if self.discount.ndim == 1 else 'pair'}")
             else:
                 parts.append(f"discount {self.exact_discount:.10g}")
             counts = {"terminal": np.sum(self.terminal), "forbidden": np.sum(~np.asarray(self.allowed))}

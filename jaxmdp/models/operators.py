@@ -99,4 +99,6 @@ def scratch_entries(storage: Storage, shape: tuple[int, ...], by_policy: bool = 
     if storage.form == "dense":
         # Backups become one matrix product, but each policy has a matrix of its own.
         return num_states * (num_actions + by_policy * num_states)
+    if storage.form == "afterstates":
+        return hardware.BATCHED_GATHER * num_states * num_actions
     return hardware.BATCHED_GATHER * num_states * num_actions * storage.num_outcomes

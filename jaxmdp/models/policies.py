@@ -57,10 +57,21 @@ class Policies(NamedTuple):
 def as_policies(
     mdp: MDP, policy: Any, seeds: tuple[int, ...] = (), num_steps: int | None = None, *, staged: bool = True
 ) -> Policies:
-    """Like `as_policy`, with leading axes for the keys, of shape `seeds`, and then for the stages.
+    """Like `as_policy`, with leading axes for the keys, of shape `seeds`, and then for the stages."""
+    given = read_policies(mdp, policy, seeds, num_steps, staged=staged)
+    names = ("key",) * given.seed_axes + ("stage",) * (given.num_stages is not None)
+    table, valid = check_each(lambda one: as_policy(mdp, one), given.table, names)
+    valid = valid if given.num_stages is None else valid.all(-1)
+    return given._replace(table=table, valid=valid & given.valid if is_traced(given.valid) else valid)
 
-    Of the two, one may have length 1, and is then shared. That settles which is meant when there are as many
-    stages as keys, and enough of them for `num_steps`.
+
+def read_policies(
+    mdp: MDP, policy: Any, seeds: tuple[int, ...], num_steps: int | None, *, staged: bool = True
+) -> Policies:
+    """Finds what each axis means, and checks nothing else.
+
+    Of the keys' axes and the stages', one may have length 1, and is then shared. That settles which is meant when
+    there are as many stages as keys, and enough of them for `num_steps`.
     """
     policy = read_policy(mdp, policy, "policy")
 
@@ -99,13 +110,10 @@ def as_policies(
             policy, names = policy.squeeze(len(seeds)), names[:-1]
         else:
             names = (*names[:-1], "stage")
-    table, valid = check_each(lambda one: as_policy(mdp, one), policy, names)
     num_stages = axes[-1] if "stage" in names else None
-    if num_stages is not None:
-        if num_steps is not None and num_steps > num_stages:
-            raise ValueError(f"The policy has {num_stages:,} stages, too few for {num_steps:,} steps.")
-        valid = valid.all(-1)
-    return Policies(table, valid & ~either if is_traced(either) else valid, names.count("key"), num_stages)
+    if num_stages is not None and num_steps is not None and num_steps > num_stages:
+        raise ValueError(f"The policy has {num_stages:,} stages, too few for {num_steps:,} steps.")
+    return Policies(policy, ~either, names.count("key"), num_stages)
 
 
 def check_each(check: Callable[[Any], tuple[Any, Array]], policies: Any, axes: tuple[str, ...]) -> Any:

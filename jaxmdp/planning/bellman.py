@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxmdp._core.compiling import compiled
@@ -41,15 +42,15 @@ def backup(mdp: MDP, values: Array) -> Array:
     return mask_forbidden(mdp, mdp.rewards + discounted(mdp, values))
 
 
-def as_values(mdp: MDP, values: Any, argument: str) -> tuple[Array, Array]:
-    """Finite values `[S]` that are 0 in terminal states, and whether they were valid."""
+def as_values(mdp: MDP, values: Any, argument: str, lowest: float = 0) -> tuple[Array, Array]:
+    """Values `[S]` that are 0 in terminal states, and whether they were valid: finite, or else equal to `lowest`."""
     values = as_floats(by_label(values, argument, Axis("state", mdp.num_states, mdp.state_names)), argument)
     require_shape(values, argument, {"[S]": (mdp.num_states,), "[]": ()})
-    return _check_values(mdp.names, values, mdp.terminal, mdp.discount)
+    return _check_values(mdp.names, values, mdp.terminal, np.array(lowest, mdp.dtype))
 
 
 @checked
-def _check_values(given: Array, terminal: Array, like: Array) -> tuple[Array, list[Fault]]:
-    values = jnp.where(terminal, 0, given.astype(like.dtype))
-    finite = jnp.isfinite(values)
-    return stand_in(values, finite, 0), [Fault(~finite, "The value given for {state} is {0}.", (values,))]
+def _check_values(given: Array, terminal: Array, lowest: Array) -> tuple[Array, list[Fault]]:
+    values = jnp.where(terminal, 0, given.astype(lowest.dtype))
+    sound = jnp.isfinite(values) | (values == lowest)
+    return stand_in(values, sound, 0), [Fault(~sound, "The value given for {state} is {0}.", (values,))]

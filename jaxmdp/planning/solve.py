@@ -9,6 +9,7 @@ from jaxmdp.models.mdp import MDP, require_model
 from jaxmdp.planning.engine.choice import Choice
 from jaxmdp.planning.engine.controls import Controls, as_temperature
 from jaxmdp.planning.engine.methods import PolicyStep
+from jaxmdp.planning.engine.nearby import with_head_start
 from jaxmdp.planning.engine.solver import find_fixed_point
 from jaxmdp.planning.solution import Solution
 
@@ -53,4 +54,5 @@ def solve(
         Controls.of(mdp, initial_values, tol, max_iterations),
         Choice(None, as_temperature(temperature)),
     )
+    controls = with_head_start(mdp, choice, controls)
     return find_fixed_point(mdp, PolicyStep(partial=True), choice, controls, strict=strict, progress=progress)

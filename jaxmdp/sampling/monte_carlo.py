@@ -19,10 +19,12 @@ from jaxmdp._core.tracing import is_traced
 from jaxmdp._core.types import Keys, Policy, Start
 from jaxmdp.models.checks import Fault, checked
 from jaxmdp.models.graph import can_reach, undiscounted
-from jaxmdp.models.mdp import MDP, require_model
-from jaxmdp.models.policies import as_policies, check_each
+from jaxmdp.models.mdp import MDP
+from jaxmdp.models.policies import check_each
+from jaxmdp.models.stages import StagedModel, Stages, policies_by_stage
 from jaxmdp.sampling.draws import as_key_data, stream, threefry
-from jaxmdp.sampling.environment import Environment, PolicySampler, for_each_key, require_finite, starting_at
+from jaxmdp.sampling.environment import Environment, PolicySampler, for_each_key, require_finite
+from jaxmdp.sampling.simulate import for_sampling
 
 # The rewards of this many steps are summed plainly, and only their sum pays for compensated addition.
 _BLOCK = 16
@@ -48,12 +50,19 @@ class Estimate(NamedTuple):
 
 
 def monte_carlo(
-    key: Keys, mdp: MDP, policy: Policy, num_episodes: int, *, start: Start = None, horizon: int | None = None
+    key: Keys,
+    mdp: StagedModel,
+    policy: Policy,
+    num_episodes: int,
+    *,
+    start: Start = None,
+    horizon: int | None = None,
 ) -> Estimate:
     """Estimates a policy's value at the start. Memory does not grow with the episodes or the horizon.
 
     Args:
         key: One random key, or an array of them for independent estimates.
+        mdp: A model, or a function of the stage, as in `solve_finite_horizon`.
         policy: Actions `[S]` or probabilities `[S, A]`. In front it may have the keys' shape, for a policy for
             each key, and then an axis `[H]`, for a policy for each stage. Where one axis could be either,
             `policy[:, None]` says keys and `policy[None]` says stages. Without a horizon, it means keys.
@@ -68,18 +77,17 @@ def monte_carlo(
         >>> bool(abs(estimate.mean - 62.0986) < 4 * estimate.standard_error)
         True
     """
-    require_model(mdp)
+    stages = for_sampling(mdp, start)
     key_data, num_episodes = as_key_data(key, "key"), as_count(num_episodes, "num_episodes")
-    mdp = starting_at(mdp, start)
     horizon = None if horizon is None else as_count(horizon, "horizon")
-    policies = as_policies(mdp, policy, key_data.shape[:-1], horizon)
+    policies, mdp = policies_by_stage(mdp, stages, policy, key_data.shape[:-1], horizon), stages.outline
     if horizon is not None or policies.num_stages is not None:
         horizon = horizon or as_count(policies.num_stages, "horizon")
     elif undiscounted(mdp) is not False:
         check = functools.partial(_check_ending, mdp.names, mdp)
         ends = check_each(check, policies.table, ("key",) * policies.seed_axes)[1]
         policies = policies._replace(valid=policies.valid & ends)
-    elif not is_traced(mdp.discount):
+    elif not is_traced(mdp.discount) and not mdp.discount_varies:
         # Past this, an episode would take some 10**8 steps or more.
         if mdp.exact_discount > 1 - 1e-7:
             raise ValueError("The discount is too near 1 to choose a horizon from. Pass horizon.")
@@ -87,7 +95,7 @@ def monte_carlo(
             # Reverse mode needs a loop of known length.
             with jax.core.eval_context():
                 horizon = int(_needed_steps(mdp, num_episodes))
-    sample = functools.partial(_estimate, mdp, num_episodes, horizon, policies.num_stages)
+    sample = functools.partial(_estimate, stages, num_episodes, horizon, policies.num_stages)
     estimate = for_each_key(sample, key_data, policies)
     require_finite(mdp, estimate.mean)
     return estimate
@@ -115,7 +123,7 @@ def _needed_steps(mdp: MDP, num_episodes: int) -> Array:
 
 @functools.partial(compiled, static_argnums=(1, 2, 3))
 def _estimate(
-    mdp: MDP,
+    stages: Stages,
     num_episodes: int,
     given: int | None,
     num_stages: int | None,
@@ -123,8 +131,8 @@ def _estimate(
     policy: Array,
     valid: Array,
 ) -> Estimate:
+    mdp, valid = stages.at(0), valid & stages.valid
     env, sampler = Environment.of(mdp), PolicySampler.of(policy, num_stages)
-    valid &= mdp.valid
     log_discount = _log_discount(mdp)
     horizon: Any = given
     if given is None:
@@ -134,7 +142,10 @@ def _estimate(
         valid &= (needed > 0) & (needed <= _LONGEST_HORIZON)
         horizon = jnp.where(valid, needed, 0).astype(jnp.int32)
 
-    num_batches = -(-num_episodes // (hardware.CPU_EPISODES if on_cpu() else hardware.GPU_EPISODES))
+    # Each batch builds the stages afresh, which would cost more than a CPU's cache saves.
+    num_batches = -(
+        -num_episodes // (hardware.CPU_EPISODES if on_cpu() and not stages.change else hardware.GPU_EPISODES)
+    )
     batch_size = -(-num_episodes // num_batches)
 
     @functools.partial(jnp.vectorize, signature="(k)->(),(),()")
@@ -143,7 +154,7 @@ def _estimate(
 
         def add_batch(index: Array, carry: tuple[_Moments, Array]) -> tuple[_Moments, Array]:
             episodes = index.astype(jnp.uint32) * batch_size + jnp.arange(batch_size, dtype=jnp.uint32)
-            returns, ended = _returns(key, episodes, env, sampler, log_discount, horizon)
+            returns, ended = _returns(key, episodes, stages, env, sampler, log_discount, horizon)
             return carry[0].add(returns, episodes < num_episodes), carry[1] & ended
 
         start = _Moments(*jnp.zeros(4, mdp.dtype)), jnp.bool_(True)
@@ -205,6 +216,7 @@ class _Moments(NamedTuple):
 def _returns(
     key: tuple[Array, Array],
     episodes: Array,
+    stages: Stages,
     env: Environment,
     sampler: PolicySampler,
     log_discount: Array,
@@ -215,32 +227,46 @@ def _returns(
     deterministic = isinstance(sampler.policy, jax.Array)
     zeros = jnp.zeros(len(episodes), log_discount.dtype)
 
-    def advance(carry: tuple[Array, Array], inputs: tuple[Array, ...]) -> tuple[Any, None]:
-        (states, earned), (step, weight, transition_bits, action_bits) = carry, inputs
-        actions = jax.vmap(sampler.act_at, (0, None, 0))(action_bits, step, states)
-        moved, rewards = jax.vmap(env.step)(transition_bits, states, actions)
-        states = moved if env.terminal is None else jnp.where(step < horizon, moved, states)
-        return (states, earned + weight * rewards), None
+    # Where the discount varies, each episode carries its own weight.
+    weighs_each = stages.change or stages.at(0).discount_varies
 
-    def run_block(block: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        states, total, remainder = carry
+    def advance(carry: Any, inputs: tuple[Array, ...]) -> tuple[Any, None]:
+        ((states, own), earned), (step, weight, transition_bits, action_bits) = carry, inputs
+        mdp = stages.at(jnp.minimum(step, horizon - 1))
+        actions = jax.vmap(sampler.act_at, (0, None, 0))(action_bits, step, states)
+        moved, rewards = jax.vmap((Environment.of(mdp) if stages.change else env).step)(
+            transition_bits, states, actions
+        )
+        if weighs_each:
+            lost = (
+                jnp.broadcast_to(mdp.complements, mdp.allowed.shape)[states, actions]
+                if mdp.discount_varies
+                else mdp.complement
+            )
+            weight, own = jnp.where(step < horizon, own, 0), own - own * lost
+        states = moved if env.terminal is None else jnp.where(step < horizon, moved, states)
+        return ((states, own), earned + weight * rewards), None
+
+    def run_block(block: Array, carry: Any) -> Any:
+        walkers, total, remainder = carry
         steps = block * _BLOCK + jnp.arange(_BLOCK, dtype=jnp.int32)
         weights = jnp.where(steps < horizon, jnp.exp(steps.astype(zeros.dtype) * log_discount), 0)
         words = threefry(key, (steps[::2] if deterministic else steps)[:, None], episodes[None])
         if deterministic:
             words = (jnp.concatenate(words),) * 2
-        (states, earned), _ = lax.scan(
-            advance, (states, zeros), (steps, weights, *words), unroll=not on_cpu()
+        (walkers, earned), _ = lax.scan(
+            advance, (walkers, zeros), (steps, weights, *words), unroll=not (on_cpu() or stages.change)
         )
-        return states, *kahan_add(total, remainder, earned)
+        return walkers, *kahan_add(total, remainder, earned)
 
-    def all_ended(carry: tuple[Array, Array, Array]) -> Array:
-        return env.is_terminal(carry[0]).all()
+    def all_ended(carry: Any) -> Array:
+        return env.is_terminal(carry[0][0]).all()
 
-    def run_block_if_needed(block: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def run_block_if_needed(block: Array, carry: Any) -> Any:
         return lax.cond(all_ended(carry), lambda _, c: c, run_block, block, carry)
 
-    carry = jax.vmap(env.start)(threefry(key, jnp.int32(-1), episodes)[0]), zeros, zeros
+    first = jax.vmap(env.start)(threefry(key, jnp.int32(-1), episodes)[0])
+    carry = (first, zeros + 1 if weighs_each else None), zeros, zeros
     num_blocks = -(-horizon // _BLOCK)
     if isinstance(horizon, int):
         carry = lax.fori_loop(

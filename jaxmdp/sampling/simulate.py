@@ -12,10 +12,10 @@ from jaxmdp._core.compiling import compiled
 from jaxmdp._core.inputs import as_count
 from jaxmdp._core.memory import require_memory
 from jaxmdp._core.types import Keys, Policy, Start
-from jaxmdp.models.mdp import MDP, require_model
-from jaxmdp.models.policies import as_policies
+from jaxmdp.models.graph import with_ends
+from jaxmdp.models.stages import StagedModel, Stages, policies_by_stage
 from jaxmdp.sampling.draws import as_key_data, stream, threefry
-from jaxmdp.sampling.environment import Environment, PolicySampler, for_each_key, require_finite, starting_at
+from jaxmdp.sampling.environment import Environment, PolicySampler, for_each_key, require_finite
 
 
 class Trajectory(NamedTuple):
@@ -33,11 +33,14 @@ class Trajectory(NamedTuple):
     next_states: Array
 
 
-def simulate(keys: Keys, mdp: MDP, policy: Policy, num_steps: int, *, start: Start = None) -> Trajectory:
+def simulate(
+    keys: Keys, mdp: StagedModel, policy: Policy, num_steps: int, *, start: Start = None
+) -> Trajectory:
     """One trajectory for each key. A longer one from the same key begins with the shorter.
 
     Args:
         keys: One random key, or an array of them.
+        mdp: A model, or a function of the stage, as in `solve_finite_horizon`.
         policy: Actions `[S]` or probabilities `[S, A]`. In front it may have the keys' shape, for a policy for
             each key, and then an axis `[H]`, for a policy for each stage. Where one axis could be either,
             `policy[:, None]` says keys and `policy[None]` says stages.
@@ -48,33 +51,38 @@ def simulate(keys: Keys, mdp: MDP, policy: Policy, num_steps: int, *, start: Sta
         >>> jaxmdp.simulate(jax.random.key(0), robot, [2, 0, 0, 1, 1, 3], 5, start="1U").rewards.tolist()
         [0.0, 0.0, 0.0, 10.0, 0.0]
     """
-    require_model(mdp)
+    stages = for_sampling(mdp, start)
     key_data, num_steps = as_key_data(keys, "keys"), as_count(num_steps, "num_steps", 0)
     count = math.prod(key_data.shape[:-1])
     # A step has three indices, a flag, a reward and two random words, and all but the words are copied once.
     require_memory(
-        count * num_steps * (34 + 2 * mdp.dtype.itemsize),
+        count * num_steps * (34 + 2 * stages.outline.dtype.itemsize),
         f"Keeping {count:,} trajectories of {num_steps:,} steps",
         "jaxmdp.monte_carlo averages returns without keeping them.",
     )
-    mdp = starting_at(mdp, start)
-    policies = as_policies(mdp, policy, key_data.shape[:-1], num_steps)
-    sample = functools.partial(_simulate, mdp, num_steps, policies.num_stages)
+    policies = policies_by_stage(mdp, stages, policy, key_data.shape[:-1], num_steps)
+    sample = functools.partial(_simulate, stages, num_steps, policies.num_stages)
     trajectory = for_each_key(sample, key_data, policies)
-    require_finite(mdp, trajectory.rewards)
+    require_finite(stages.outline, trajectory.rewards)
     return trajectory
+
+
+def for_sampling(model: StagedModel, start: Start) -> Stages:
+    stages = Stages.of(model).starting_at(start, "start")
+    return stages if stages.change else Stages(with_ends(stages.outline))
 
 
 @functools.partial(compiled, static_argnums=(1, 2))
 def _simulate(
-    mdp: MDP, num_steps: int, num_stages: int | None, key_data: Array, policy: Array, valid: Array
+    stages: Stages, num_steps: int, num_stages: int | None, key_data: Array, policy: Array, valid: Array
 ) -> Trajectory:
-    env, sampler = Environment.of(mdp), PolicySampler.of(policy, num_stages)
-    valid &= mdp.valid
+    env, sampler = Environment.of(stages.at(0)), PolicySampler.of(policy, num_stages)
+    valid &= stages.valid
 
     def step(state: Array, bits: Any) -> tuple[Array, Any]:
         action = sampler.act_at(bits[1], bits[2], state)
-        next_state, reward = env.step(bits[0], state, action)
+        now = Environment.of(stages.at(bits[2])) if stages.change else env
+        next_state, reward = now.step(bits[0], state, action)
         return next_state, (action, reward, next_state)
 
     @functools.partial(jnp.vectorize, signature="(k)->(n),(n),(n),(n),(n)")

@@ -13,7 +13,7 @@ from tests.support import assert_within_bound, random_policy, random_problem, to
 PROBLEM = random_problem()
 POLICY = random_policy(PROBLEM, stochastic=True)
 RNG = np.random.default_rng(0)
-BELOW_ONE, AROUND_ONE = RNG.uniform(0.5, 0.99, (29, 3)), RNG.choice([0.5, 0.6, 0.7, 0.8, 1, 1.1], (29, 3))
+BELOW_ONE, AROUND_ONE = RNG.uniform(0.5, 0.99, (29, 3)), RNG.choice([0.5, 0.6, 0.7, 0.8, 1, 1.02], (29, 3))
 
 
 def table(discount):

@@ -21,10 +21,13 @@ from jaxmdp.models.storage.base import RowFunction, Storage, TableSampler, Terms
 _FLOAT32_BLOCK = 128
 
 
+def count_blocks(rows: Array) -> int:
+    """Long float32 rows are cut into blocks and summed in two levels, which keeps the error bound tight."""
+    return -(-rows.shape[-1] // _FLOAT32_BLOCK) if rows.dtype == jnp.float32 else 1
+
+
 @pytree
 class DenseStorage(Storage):
-    """Long float32 rows are cut into blocks and summed in two levels, which keeps the error bound tight."""
-
     form = "dense"
     state_axes = MappingProxyType({"blocks": 1, "rewards": 0})
 
@@ -34,7 +37,7 @@ class DenseStorage(Storage):
 
     @classmethod
     def of(cls, transitions: Array, rewards: Array) -> "DenseStorage":
-        num_blocks = -(-len(transitions) // _FLOAT32_BLOCK) if transitions.dtype == jnp.float32 else 1
+        num_blocks = count_blocks(transitions)
         blocks = split_last_axis(transitions, num_blocks, hardware.REGISTER if num_blocks > 1 else 1)
         return cls(jnp.moveaxis(blocks, 2, 0), rewards, len(transitions))
 

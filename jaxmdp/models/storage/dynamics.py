@@ -12,30 +12,13 @@ from jaxmdp._core import hardware
 from jaxmdp._core.batching import batch_max, when
 from jaxmdp._core.capture import Captured
 from jaxmdp._core.hardware import on_cpu
-from jaxmdp._core.indexing import take
 from jaxmdp._core.pytrees import pytree, static
 from jaxmdp.models.rows import normalise
+from jaxmdp.models.storage.pairs import Pairs
 
 T = TypeVar("T")
 
 UNROLLED_EVENTS = 6
-
-
-class Pairs(NamedTuple):
-    states: Array  # [S]
-    actions: Array  # [A], or [S, 1] for one in each state
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.states), self.actions.shape[-1]
-
-    def map(self, function: Callable[[Array, Array], Any]) -> Any:
-        return jax.vmap(jax.vmap(function, (None, 0)), (0, 0 if self.actions.ndim == 2 else None))(*self)
-
-    def map_by_action(self, function: Callable[[Array, Array], Any]) -> Any:
-        """As `[A, S]`. With the long axis last, the function runs on whole vector registers."""
-        over_states = jax.vmap(function, (0, 0 if self.actions.ndim == 2 else None))
-        return jax.vmap(over_states, (None, -1))(*self)
 
 
 @pytree
@@ -54,10 +37,7 @@ class Dynamics:
         return not isinstance(self.probabilities, Captured)
 
     def pairs(self, states: Array | None = None, actions: Array | None = None) -> Pairs:
-        states = jnp.arange(self.num_states, dtype=jnp.int32) if states is None else states
-        return Pairs(
-            states, jnp.arange(self.num_actions, dtype=jnp.int32) if actions is None else actions[:, None]
-        )
+        return Pairs.of((self.num_states, self.num_actions), states, actions)
 
     def outcomes(self, state: Array, action: Array) -> tuple[Array, Array]:
         events = jnp.arange(self.num_events, dtype=jnp.int32)
@@ -73,24 +53,6 @@ class Dynamics:
         """`[A, S]`. Those of outcomes that do not count may be strays, and are brought into range."""
         found = pairs.map_by_action(lambda *pair: self.step(self.params, *pair, event)[0])
         return jnp.clip(found.astype(jnp.int32), 0, self.num_states - 1)
-
-    def map_pairs(self, function: Callable[[Array, Array], Any], pairs: Pairs) -> Any:
-        """`function(state, action)`, which works on a whole row, for a chunk of the states at a time."""
-        count = len(pairs.states)
-        work = math.prod(pairs.shape) * self.num_events
-        num_chunks = min(-(-work // (hardware.CPU_OUTCOMES if on_cpu() else hardware.GPU_OUTCOMES)), count)
-
-        # Checkpointed, so that a derivative stores no chunk's outcomes either.
-        @jax.checkpoint
-        def rows(chunk: Array) -> Any:
-            actions = take(pairs.actions, chunk) if pairs.actions.ndim == 2 else pairs.actions
-            return Pairs(take(pairs.states, chunk), actions).map(function)
-
-        if num_chunks == 1:
-            return pairs.map(function)
-        chunks = jnp.pad(jnp.arange(count, dtype=jnp.int32), (0, -count % num_chunks), "edge")
-        results = lax.map(rows, chunks.reshape(num_chunks, -1))
-        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], results)
 
     def group_events(self, size: int, skippable: Any = None) -> "Groups":
         """Shared probabilities in groups. Given `skippable`, the likeliest come first, and that much is left out."""

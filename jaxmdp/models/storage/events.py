@@ -12,16 +12,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmdp._core import hardware
+from jaxmdp._core.capture import Captured
 from jaxmdp._core.hardware import on_cpu
-from jaxmdp._core.indexing import add_at, lookup, take
+from jaxmdp._core.indexing import add_at, take
 from jaxmdp._core.pytrees import pytree
-from jaxmdp._core.tracing import partial_jvp, stand_in
+from jaxmdp._core.tracing import stand_in
 from jaxmdp._core.xla import unfused
 from jaxmdp.models.categorical import Categorical, categorical, cumulative_table
 from jaxmdp.models.rows import average_rewards, normalise, safe_indices
 from jaxmdp.models.storage.base import RowFunction, Sampler, Storage, Terms
-from jaxmdp.models.storage.dynamics import UNROLLED_EVENTS, Dynamics, Groups, Pairs, add_terms, group_size
+from jaxmdp.models.storage.computed import ComputedStorage
+from jaxmdp.models.storage.dynamics import UNROLLED_EVENTS, Dynamics, Groups, add_terms, group_size
 from jaxmdp.models.storage.padded import SparseStorage
+from jaxmdp.models.storage.pairs import Pairs, live_stand_in
 
 T = TypeVar("T")
 
@@ -34,7 +37,7 @@ _FIXED_GROUPS = 2
 
 
 @pytree
-class EventStorage(Storage):
+class EventStorage(ComputedStorage):
     form = "events"
     state_axes = MappingProxyType({"states": 0, "actions": 0, "groups.successors": 3})
 
@@ -63,19 +66,14 @@ class EventStorage(Storage):
         )
 
     def _map_given_rows(self, function: Callable[[Array, Array, Array, Array], Any]) -> Any:
-        # The user's functions may give NaN for a pair that does not count, which no mask afterwards would
-        # keep out of a derivative. Such a pair borrows the numbers of one that counts.
-        dynamics = self.dynamics
-        spare_state = self.live.any(1).argmax().astype(jnp.int32)
-        spare_action = take(self.live, spare_state).argmax().astype(jnp.int32)
+        dynamics, borrow = self.dynamics, live_stand_in(self.live)
 
         def row(state: Array, action: Array) -> Any:
-            live = lookup(self.live, state, action)
-            pair = jnp.where(live, state, spare_state), jnp.where(live, action, spare_action)
+            pair = borrow(state, action)
             successors = safe_indices(dynamics.outcomes(state, action)[0], dynamics.num_states)
             return function(state, successors, dynamics.chances(*pair), dynamics.outcomes(*pair)[1])
 
-        return dynamics.map_pairs(row, self._pairs)
+        return self._pairs.map_in_chunks(row, self.num_outcomes)
 
     @property
     def _pairs(self) -> Pairs:
@@ -137,8 +135,12 @@ class EventStorage(Storage):
     def computed_rewards(self) -> Array:
         return self.map_rows(lambda _, chances, rewards: average_rewards(chances, rewards)[0])
 
-    def link_rewards(self, rewards: Array) -> Array:
-        return _differentiable_rewards(lax.stop_gradient(rewards), self)
+    def rounds(self, moving: "EventStorage") -> bool:
+        step, chances, params = moving.dynamics.step, moving.dynamics.probabilities, moving.dynamics.params
+        # The two functions capture their numbers apart, so any that moves a probability may be the same one.
+        return bool(step.movers(0, params)) and not (
+            chances.movers(0, params) if isinstance(chances, Captured) else chances
+        )
 
     def restrict(self, actions: Array) -> "EventStorage":
         return dataclasses.replace(self, actions=actions)
@@ -232,18 +234,3 @@ class EventSampler:
         events = self.events or cumulative_table(normalise(dynamics.chances(state, action))[0])
         next_state, reward = dynamics.step(dynamics.params, state, action, events.draw(bits))
         return safe_indices(next_state, dynamics.num_states), reward
-
-
-@jax.custom_jvp
-def _differentiable_rewards(rewards: Array, storage: EventStorage) -> Array:
-    """Only a derivative pays for a second pass, which leaves out the pairs that the first found forbidden."""
-    return rewards
-
-
-def _rewards_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    rewards, storage = primals
-    tangent = partial_jvp(EventStorage.computed_rewards, storage, tangents[1])
-    return _differentiable_rewards(rewards, storage), jnp.where(storage.live, tangent, 0)
-
-
-_differentiable_rewards.defjvp(_rewards_jvp, symbolic_zeros=True)

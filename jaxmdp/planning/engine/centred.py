@@ -79,8 +79,11 @@ class Centred:
     def _middle(self, highest: Array, negated_lowest: Array) -> Array:
         return jnp.where(is_unpinned(self.mdp), highest / 2 - negated_lowest / 2, 0)
 
+    def _centre(self, values: Array) -> Array:
+        return values - self._middle(*maxima(values, -values))
+
     def _visit(self, values: Array, last_spread: Array | float) -> Iterate:
-        mdp, values = self.mdp, values - self._middle(*maxima(values, -values))
+        mdp, values = self.mdp, self._centre(values)
         skipped: Array | float = 0.0
         if self.tol is not None and mdp.storage.can_skip:
             size = magnitude(values)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxmdp._core import hardware
 from jaxmdp._core.batching import repeat, sweeps_in_a_block
 from jaxmdp._core.inputs import require_choice
 from jaxmdp._core.reductions import row_max
@@ -14,7 +15,7 @@ from jaxmdp.models.mdp import MDP
 from jaxmdp.models.operators import discounted
 from jaxmdp.planning.engine.loop import Backup, Iterate, Method, Progress, default_max_iterations
 from jaxmdp.planning.linear.choose import EVALUATIONS, Evaluation, solve_system
-from jaxmdp.planning.linear.system import Goal
+from jaxmdp.planning.linear.system import Goal, System
 
 # A partial evaluation ends once its residual has fallen this far, or after this many sweeps.
 _PARTIAL_REDUCTION, _PARTIAL_SWEEPS = 20, 400
@@ -63,6 +64,7 @@ class PolicyStep:
     partial: bool = False
     sweeps: int | None = None  # of a partial evaluation, if their number is fixed
     history: int = 0  # how many policies' values to keep
+    patience: int | None = None  # the sweeps that a backup is worth, if not one for each action
 
     def __post_init__(self) -> None:
         require_choice(self.evaluation, "evaluation", EVALUATIONS)
@@ -83,7 +85,7 @@ class PolicyStep:
         elif self.partial:
             memory = memory._replace(last_spread=iterate.spread)
             # A policy that may soon change deserves a backup's worth of sweeps, and then only a rough answer.
-            patience = 2 + mdp.num_actions // system.chain.num_actions
+            patience = self.patience or _backup_in_sweeps(mdp, system)
             # Newton's method squares its rate, so the next residual can be foreseen. Going far below it is wasted.
             foreseen = iterate.spread * jnp.minimum(iterate.spread / progress.memory.last_spread, 1) ** 2
             full = iterate.cautious | iterate.same_policy
@@ -100,6 +102,12 @@ class PolicyStep:
             row = iterate.values + correction
             memory = memory._replace(history=memory.history.at[progress.iterations].set(row, mode="drop"))
         return correction, jnp.maximum(attempt.sweeps, 1) if counts_sweeps else 1, memory
+
+
+def _backup_in_sweeps(mdp: MDP, system: System) -> int:
+    # Afterstates share the dear part of a backup among all actions.
+    shared = mdp.storage.num_outcomes // hardware.BATCHED_GATHER if mdp.storage.form == "afterstates" else 0
+    return 2 + (mdp.num_actions + shared) // (system.chain.num_actions + shared)
 
 
 def finishing(method: Method) -> PolicyStep:

@@ -1,0 +1,114 @@
+"""A head start for models with many ordered actions: policy iteration that searches only near the last policy.
+
+It finds the best action wherever the Q-values of a state rise and then fall, as in most savings and stock models.
+Elsewhere it gives a worse start, and the full backups that follow still certify the answer.
+"""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxmdp._core.batching import select, when
+from jaxmdp._core.compiling import compiled
+from jaxmdp._core.indexing import pick, take
+from jaxmdp.models.chain import average
+from jaxmdp.models.graph import undiscounted
+from jaxmdp.models.mdp import MDP
+from jaxmdp.models.storage.afterstates import AfterstateStorage
+from jaxmdp.planning.engine.centred import Centred
+from jaxmdp.planning.engine.choice import Choice
+from jaxmdp.planning.engine.controls import Controls, admit
+from jaxmdp.planning.engine.loop import Iterate, run
+from jaxmdp.planning.engine.methods import PolicyStep
+
+# With fewer actions or pairs, the full backups cost less than compiling this.
+_MANY_ACTIONS, _MANY_PAIRS = 48, 2**19
+# The evenly spaced actions that are tried too, and the most rounds.
+_SPACED, _ROUNDS = 8, 100
+_SWEEPS_IN_A_SEARCH = 16
+
+
+def with_head_start(mdp: MDP, choice: Choice, controls: Controls) -> Controls:
+    many = mdp.num_actions >= _MANY_ACTIONS and mdp.allowed.size >= _MANY_PAIRS
+    if not (many and choice.is_greedy and isinstance(mdp.storage, AfterstateStorage)) or undiscounted(mdp):
+        return controls
+    return controls._replace(start=_head_start(mdp, controls))
+
+
+@compiled
+def _head_start(mdp: MDP, controls: Controls) -> Array:
+    mdp, controls = lax.stop_gradient((mdp, controls))
+    # A solve's lotteries for all pairs would be wasted here.
+    admitted, _, controls = admit(mdp, Choice(), controls, undiscounted=False)
+    mdp = dataclasses.replace(admitted, storage=mdp.storage)
+    # Half of `tol` leaves the full backup some room.
+    nearby = _Nearby.of(mdp, Choice(), None if controls.tol is None else controls.tol / 2)
+    start, limit = controls.start_or_zeros(mdp), jnp.minimum(controls.limit(_ROUNDS), _ROUNDS)
+    method = PolicyStep(partial=True, patience=_SWEEPS_IN_A_SEARCH)
+    found = run(nearby, method, nearby.first(start), 0, limit).iterate
+    values = found.backed_up + nearby.offset(found)
+    return jnp.where(jnp.isfinite(values).all() & (limit > 0), values, start)
+
+
+class _Nearby(Centred):
+    """Its iterates hold one Q-value for each state, and beside the policy, the longest move that led to it."""
+
+    def first(self, values: Array | None) -> Iterate:
+        """A placeholder, which the loop backs up before its first step. So the search is compiled only once."""
+        assert values is not None
+        mdp, policy = self.mdp, jnp.zeros(len(values), jnp.int32)
+        stuck = ~(mdp.allowed[:, self._spaced].any(1)).all()
+        policy = when(stuck, lambda _: mdp.allowed.argmax(1).astype(jnp.int32), policy)
+        placeholder = self._measure(values, values[:, None], 0.0, jnp.inf)
+        return placeholder._replace(
+            policy=(policy, jnp.int32(mdp.num_actions)),
+            spread=jnp.full_like(placeholder.spread, jnp.inf),
+            pending=jnp.bool_(True),
+        )
+
+    @property
+    def _spaced(self) -> np.ndarray:
+        return np.linspace(0, self.mdp.num_actions - 1, _SPACED).astype(np.int32)
+
+    def after(self, iterate: Iterate, correction: Array) -> Iterate:
+        values = self._centre(iterate.values + correction)
+        policy, q = self._search(values, *iterate.policy)
+        found = self._measure(values, q[:, None], 0.0, iterate.spread)
+        reach = jnp.abs(policy - iterate.policy[0]).max()
+        return found._replace(policy=(policy, reach), pending=jnp.bool_(False))
+
+    def policy(self, iterate: Iterate) -> Array:
+        return iterate.policy[0]
+
+    def _search(self, values: Array, policy: Array, reach: Array) -> tuple[Array, Array]:
+        mdp = self.mdp
+        assert isinstance(mdp.storage, AfterstateStorage)
+        later, rows = mdp.storage.shocks.expect(values), mdp.storage
+
+        def worth(actions: Array) -> Array:
+            lottery = rows.restrict(actions).lottery
+            discount = average(mdp, actions, mdp.discounts) if mdp.discount_varies else mdp.discount
+            q = pick(mdp.rewards, actions) + discount * lottery.mean(take(later, lottery.afterstates))[:, 0]
+            return jnp.where(pick(mdp.allowed, actions), q, -jnp.inf)
+
+        def attempt(best: tuple[Array, Array], actions: Array) -> tuple[Array, Array]:
+            q = worth(actions)
+            return select(q > best[1], (actions, q), best)
+
+        def step(best: tuple[Array, Array], stride: Array) -> tuple[Array, Array]:
+            up, down = jnp.minimum(best[0] + stride, mdp.num_actions - 1), jnp.maximum(best[0] - stride, 0)
+            return attempt(attempt(best, up), down)
+
+        def jump(best: tuple[Array, Array], action: Array) -> tuple[tuple[Array, Array], None]:
+            return attempt(best, jnp.full_like(policy, action)), None
+
+        # The stride halves from the last round's longest move.
+        start = (
+            lax.scan(jump, (policy, worth(policy)), self._spaced)[0],
+            jnp.clip(reach, 1, mdp.num_actions // _SPACED),
+        )
+        return lax.while_loop(
+            lambda c: c[1] > 0, lambda c: (step(*c), (c[1] + (c[1] > 1).astype(jnp.int32)) // 2), start
+        )[0]
