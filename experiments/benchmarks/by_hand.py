@@ -1,6 +1,5 @@
 """Structured models as an economist writes them in JAX, with the expectation taken once for each afterstate."""
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -43,9 +42,3 @@ def choose_next(reward, matrix, size, discount, tol):
 
 def utility(consumption):
     return jnp.where(consumption > 0, -1 / consumption, -jnp.inf)
-
-
-@jax.jit
-def savings(assets, incomes, matrix, discount, tol):
-    cash = 1.01 * assets[:, None, None] + incomes[None, :, None]
-    return choose_next(lambda saved: utility(cash - assets[saved]), matrix, len(assets), discount, tol)

@@ -80,7 +80,7 @@ def from_rates(
 def _(clock: Clock, /, **arguments: Any) -> MDP:
     layout = arguments.get("layout", DEFAULT_LAYOUT)
     # Each layout is its own inverse, so this puts what is kept in the layout of what is passed.
-    kept = {name: arrange(x, name, layout) if x.ndim == 3 else x for name, x in clock.tables.items()}
+    kept: Any = {name: arrange(x, name, layout) if x.ndim == 3 else x for name, x in clock.tables.items()}
     del arguments["discount"]
     return from_rates(**kept | {"discount_rate": clock.discount_rate} | arguments)
 

@@ -117,8 +117,50 @@ def finite_horizon(case):
     case.assert_close(found[live], q[live], ROUNDINGS * case.roundoff * sizes[live], "one backup")
 
 
+def given_stages(case):
+    """`evaluate_finite_horizon` and `distributions`, on a model that is a function of the stage."""
+    policies, exact, policy = np.array([case.policy] * 10), case.exact, case.model.policy
+    values = sizes = np.zeros(case.setting.states)
+    shares, matrix = (
+        ~case.model.terminal / (~case.model.terminal).sum(),
+        exact.matrix(policy) + np.diag(case.model.terminal),
+    )
+    for _ in policies:
+        values, sizes = (
+            exact.earned(policy, r) + case.chain.matrix @ x * case.chain.discount
+            for r, x in ((exact.rewards, values), (np.abs(exact.rewards), sizes))
+        )
+        shares = shares @ matrix
+    solution = jaxmdp.evaluate_finite_horizon(lambda _: case.mdp, policies)
+    case.assert_close(
+        solution.values[0], case.copied(values), np.asarray(solution.error_bounds[0]), "outside its bound"
+    )
+    case.assert_close(case.own(solution.values[0]), values, ROUNDINGS * case.roundoff * sizes, "inaccurate")
+    found = case.merged(jaxmdp.distributions(lambda _: case.mdp, policies)[-1])
+    case.assert_close(found, shares, ROUNDINGS * case.roundoff * shares, "distribution")
+
+
+def given_average(case):
+    shares = case.exact.long_run_shares(case.model.policy)
+    if case.setting.episodic or len(shares) > 1:
+        return SKIPPED
+    solution = jaxmdp.evaluate_average(case.mdp, case.policy)
+    gain = shares @ case.exact.earned(case.model.policy)
+    case.assert_close(solution.gain[None], gain, float(solution.error_bound), "outside its bound")
+
+
+def rates(case):
+    """With rates in proportion to the chances, a model in continuous time has the same values."""
+    model, speed = case.model, 2.0 ** (case.seed % 20 - 10)
+    if case.setting != case.setting._replace(form="sparse", copies=1, varying=False):
+        return SKIPPED
+    options = {"allowed": model.allowed, "terminal": model.terminal if case.setting.episodic else None}
+    tables = model.successors, speed * model.discount * model.chances, speed * model.rewards
+    optimal(lambda _: jaxmdp.solve(jaxmdp.from_rates(*tables, speed * (1 - model.discount), **options)), case)
+
+
 def average(case):
-    if case.setting.copies > 1 or case.setting.episodic:
+    if case.setting.copies > 1 or case.setting.episodic or case.setting.varying:
         return SKIPPED
     # At a discount this near 1, the best policy has the best gain from every state.
     patient = Exact(case.model._replace(discount=1 - np.longdouble(2.0**-45)))
@@ -159,6 +201,8 @@ def stationary(case):
 
 
 def variance(case):
+    if case.setting.varying:
+        return SKIPPED
     exact, policy, discount = case.exact, case.model.policy, case.model.discount
     values = case.chain.solve(exact.earned(policy))
     surprise = exact.rewards[..., None] + discount * values - values[:, None, None]
@@ -237,7 +281,10 @@ CHECKS = {
             evaluate,
             soft,
             finite_horizon,
+            given_stages,
+            rates,
             average,
+            given_average,
             occupancy,
             stationary,
             variance,

@@ -16,9 +16,10 @@ def transitions(model):
 class Chain:
     """Solves `x = b + discount * P x`, and its transpose."""
 
-    def __init__(self, matrix, discount):
+    def __init__(self, matrix, discount, exits=None):
         size = len(matrix)
-        exits = np.where(matrix.any(1), 1 - WIDE(discount), 1)
+        exits = np.where(matrix.any(1), 1 - WIDE(discount) if exits is None else exits, 1)
+        self.discount = discount
         self.matrix, self.table, self.pivots = (
             matrix,
             np.column_stack([discount * matrix, exits]),
@@ -53,7 +54,18 @@ class Exact:
         return (self.weights(policy)[..., None] * self.table).sum(1)
 
     def chain(self, policy, discount=None):
-        return Chain(self.matrix(policy), self.model.discount if discount is None else discount)
+        if self.model.complements is None or discount is not None:
+            return Chain(self.matrix(policy), self.model.discount if discount is None else discount)
+        weights = self.weights(policy)
+        return Chain(
+            ((weights * self.discounts)[..., None] * self.table).sum(1),
+            1,
+            (weights * self.model.complements).sum(1),
+        )
+
+    @property
+    def discounts(self):
+        return self.model.discount if self.model.complements is None else 1 - self.model.complements
 
     def earned(self, policy, rewards=None, temperature=0):
         weights = self.weights(policy)
@@ -61,12 +73,11 @@ class Exact:
         return (weights * (self.rewards if rewards is None else rewards)).sum(1) + temperature * entropy
 
     def backup(self, values):
-        return np.where(
-            self.model.allowed, self.rewards + self.model.discount * (self.table @ values), -np.inf
-        )
+        return np.where(self.model.allowed, self.rewards + self.discounts * (self.table @ values), -np.inf)
 
     def ends(self, policy):
-        reached, matrix = self.model.terminal, self.matrix(policy) > 0
+        leaks = (self.weights(policy) * (1 - self.discounts)).any(1)
+        reached, matrix = self.model.terminal | leaks, self.matrix(policy) > 0
         while not np.array_equal(reached, further := reached | matrix @ reached):
             reached = further
         return reached

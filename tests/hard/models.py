@@ -15,11 +15,12 @@ ACTIONS, OUTCOMES = 3, 3
 class Setting(NamedTuple):
     """What decides the compiled code. Each state has `copies` of itself, which leaves the answers as they are."""
 
-    form: str  # dense, sparse, ragged, or events that are tabulated, streamed or shared
+    form: str  # dense, sparse, ragged, afterstates, or events that are tabulated, streamed or shared
     states: int
     float64: bool
     episodic: bool
     copies: int = 1
+    varying: bool = False  # whether each pair has its own discount
 
 
 class Model(NamedTuple):
@@ -31,6 +32,9 @@ class Model(NamedTuple):
     terminal: np.ndarray
     policy: np.ndarray  # probabilities. At a discount of 1 it ends
     traits: str
+    complements: np.ndarray | None = (
+        None  # [S, A]: 1 - each pair's discount, of which `discount` is the largest
+    )
 
 
 def _transitions(rng, kind, size):
@@ -106,7 +110,24 @@ def draw(seed, setting):
     policy = rng.uniform(0.1, 1, rewards.shape) * allowed
     chances /= chances.sum(-1, keepdims=True)
     policy /= policy.sum(1, keepdims=True)
-    return Model(successors, chances, rewards, float(discount), allowed, terminal, policy, ", ".join(traits))
+    complements = None
+    if setting.varying:
+        # Powers of 2, so that the discounts are exact. At a discount of 1, most pairs keep it.
+        complements = 2.0 ** np.floor(
+            np.log2(np.minimum((1 - discount) * 10 ** rng.uniform(0.4, 2, rewards.shape), 1) + 2.0**-20)
+        )
+        complements *= (discount < 1) | (rng.random(rewards.shape) < 0.2)
+    return Model(
+        successors,
+        chances,
+        rewards,
+        float(discount),
+        allowed,
+        terminal,
+        policy,
+        ", ".join(traits),
+        complements,
+    )
 
 
 def copied(table, setting):
@@ -122,16 +143,26 @@ def build(model, setting, seed=0):
         setting.copies, size=chances.shape
     )
     options = {
-        "discount": model.discount,
+        "discount": 1 - copied(model.complements, setting) if setting.varying else model.discount,
         "allowed": allowed,
         "terminal": terminal if setting.episodic else None,
     }
     if setting.form == "sparse":
         return jaxmdp.sparse(successors, chances, rewards, **options)
-    if setting.form == "dense":
+    if setting.form in ("dense", "afterstates"):
         transitions = np.zeros((size, ACTIONS, size))
         np.add.at(transitions, (*np.indices(chances.shape)[:2], successors), chances)
-        return jaxmdp.dense(transitions, rewards, **options)
+        if setting.form == "dense":
+            return jaxmdp.dense(transitions, rewards, **options)
+        # Each pair has an afterstate of its own.
+        return jaxmdp.from_afterstates(
+            lambda rewards, state, action: (state * ACTIONS + action, rewards[state, action]),
+            transitions.reshape(-1, size),
+            rewards,
+            num_states=size,
+            num_actions=ACTIONS,
+            **options,
+        )
     if setting.form == "ragged":
         # One row lists its outcomes so many times that it is kept apart.
         successors, chances, times = successors.tolist(), chances.tolist(), 2**13 // size + 8

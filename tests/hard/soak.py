@@ -11,8 +11,10 @@ from tests.hard.models import Setting
 
 # The form, the states, their copies, and the share of the models. The sizes straddle the solvers' thresholds.
 FAMILIES = [
-    ("sparse", 24, 1, 0.33),
-    ("dense", 25, 1, 0.27),
+    ("sparse", 24, 1, 0.27),
+    ("dense", 25, 1, 0.17),
+    ("afterstates", 25, 1, 0.08),
+    ("varying", 25, 1, 0.08),
     ("shared", 25, 1, 0.15),
     ("streamed", 7, 1, 0.2),
     ("ragged", 128, 1, 0.018),
@@ -32,7 +34,14 @@ def jobs(total):
         for float64 in (False, True):
             count = round(total * share / 2)
             yield (
-                Setting(form, states, float64, (number % 2 == 0) == float64, copies),
+                Setting(
+                    "sparse" if form == "varying" else form,
+                    states,
+                    float64,
+                    (number % 2 == 0) == float64,
+                    copies,
+                    form == "varying",
+                ),
                 range(first, first + count),
             )
             first += count

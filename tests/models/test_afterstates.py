@@ -141,7 +141,7 @@ def test_a_head_start_changes_no_answer_and_saves_backups(monkeypatch, precision
     plain = jaxmdp.solve(mdp, tol=tolerance(1e-2, 1e-6))
     monkeypatch.setattr(nearby, "_MANY_PAIRS", 0)
     steered = jaxmdp.solve(mdp, tol=tolerance(1e-2, 1e-6))
-    assert steered.iterations < plain.iterations / 2
+    assert 2 * steered.iterations < plain.iterations
     assert_allclose(steered.values, plain.values, atol=float(steered.error_bound + plain.error_bound))
 
 

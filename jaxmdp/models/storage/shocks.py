@@ -83,7 +83,7 @@ class Shocks:
         return self._by_field(step, values, jnp.zeros_like(values))
 
     def fields(self, afterstate: Array) -> list[Array]:
-        found = []
+        found: list[Array] = []
         for rows, _ in self.shapes[:0:-1]:
             quotient = lax.div(afterstate, np.int32(rows))
             afterstate, found = quotient, [afterstate - quotient * rows, *found]

@@ -166,7 +166,9 @@ def _raised(
     """
     high, low = ceiling
     best = mdp.storage.highest(high, low)
-    is_free = (mdp.rewards + reward_error(mdp)[:, None] <= 0) & (mdp.complements == 0)
+    is_free = mdp.rewards + reward_error(mdp)[:, None] <= 0
+    # A discount below 1 would raise a negative value.
+    is_free &= (mdp.complements == 0) | ((mdp.complements > 0) & (best[0] > 0))
     cap = jnp.where(is_free, best[0], jnp.inf), best[1]
     room = (cap[0] - high[:, None]) + (cap[1] - low[:, None])
     # Overshooting by two roundings leaves the next sweep some room.

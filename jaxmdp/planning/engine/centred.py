@@ -104,11 +104,17 @@ class Centred:
         above, below, values_size, q_size = maxima(change, -change, jnp.abs(values), q_sizes)
         gain = self._middle(above, below)
         spread = jnp.maximum(above - gain, below + gain)
-        rounding = (
-            backup_error(mdp, values_size, q_size) + choice_error * q_size + self.worst_reward_error + skipped
+        worst, others = (
+            backup_error(mdp, values_size, q_size),
+            choice_error * q_size + self.worst_reward_error + skipped,
         )
+        rounding = worst + others
 
-        target = SETTLED_SHARE * rounding
+        # Many roundings mostly cancel, and add up to about the root of their number. Plain iteration gets that close.
+        likely = (
+            1.25 * jnp.sqrt(worst) * jnp.sqrt(unit_roundoff(mdp.dtype) * jnp.maximum(values_size, q_size))
+        )
+        target = jnp.minimum(SETTLED_SHARE * worst, likely) + SETTLED_SHARE * others
         if self.tol is not None:
             # Aiming a little under `tol` keeps the final bound from rounding to just over it.
             slack = 0.999 * (self.tol - self._bound(0.0, rounding, q_size, gain))

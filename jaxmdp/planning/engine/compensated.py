@@ -65,7 +65,7 @@ def advantages(
     sizes = jnp.abs(jnp.where(allowed, rewards, 0)) + jnp.abs(forgone)
     # Below this, a remainder would underflow.
     smallest = float(jnp.finfo(mdp.dtype).tiny) / unit_roundoff(mdp.dtype)
-    errors = backup_error(mdp, distance, sizes) + smallest
+    errors = backup_error(mdp, mdp.discounts * distance, sizes) + smallest
     return jnp.where(allowed, rewards + mdp.discounts * change - forgone, -jnp.inf), errors
 
 

@@ -5,6 +5,7 @@ Elsewhere it gives a worse start, and the full backups that follow still certify
 """
 
 import dataclasses
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -27,7 +28,8 @@ from jaxmdp.planning.engine.methods import PolicyStep
 _MANY_ACTIONS, _MANY_PAIRS = 48, 2**19
 # The evenly spaced actions that are tried too, and the most rounds.
 _SPACED, _ROUNDS = 8, 100
-_SWEEPS_IN_A_SEARCH = 16
+# A search costs as much as a sweep over this many outcomes of each state, and at most the second number of sweeps.
+_OUTCOMES_IN_A_SEARCH, _SWEEPS_IN_A_SEARCH = 2400, 16
 
 
 def with_head_start(mdp: MDP, choice: Choice, controls: Controls) -> Controls:
@@ -46,7 +48,8 @@ def _head_start(mdp: MDP, controls: Controls) -> Array:
     # Half of `tol` leaves the full backup some room.
     nearby = _Nearby.of(mdp, Choice(), None if controls.tol is None else controls.tol / 2)
     start, limit = controls.start_or_zeros(mdp), jnp.minimum(controls.limit(_ROUNDS), _ROUNDS)
-    method = PolicyStep(partial=True, patience=_SWEEPS_IN_A_SEARCH)
+    patience = min(1 + _OUTCOMES_IN_A_SEARCH // mdp.storage.num_outcomes, _SWEEPS_IN_A_SEARCH)
+    method = PolicyStep(partial=True, patience=patience)
     found = run(nearby, method, nearby.first(start), 0, limit).iterate
     values = found.backed_up + nearby.offset(found)
     return jnp.where(jnp.isfinite(values).all() & (limit > 0), values, start)
@@ -101,7 +104,7 @@ class _Nearby(Centred):
             up, down = jnp.minimum(best[0] + stride, mdp.num_actions - 1), jnp.maximum(best[0] - stride, 0)
             return attempt(attempt(best, up), down)
 
-        def jump(best: tuple[Array, Array], action: Array) -> tuple[tuple[Array, Array], None]:
+        def jump(best: tuple[Array, Array], action: Any) -> tuple[tuple[Array, Array], None]:
             return attempt(best, jnp.full_like(policy, action)), None
 
         # The stride halves from the last round's longest move.
