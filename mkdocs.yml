@@ -4,6 +4,7 @@ nav:
   - models.md
   - solving.md
   - criteria.md
+  - structured.md
   - learning.md
   - derivatives.md
   - large.md

@@ -1,6 +1,6 @@
 """A household that saves against a Tauchen income, and a firm that pays to adjust its output.
 
-The parameters are those of T. Sargent and J. Stachurski, "Dynamic Programming", chapter 5.
+Both models follow QuantEcon's lectures on dynamic programming in JAX, by T. Sargent and J. Stachurski.
 """
 
 import jax

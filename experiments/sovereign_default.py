@@ -83,7 +83,7 @@ if __name__ == "__main__":
     figure, (left, right) = panels(2)
     for level in (1.05, 0.95):
         left.plot(BONDS, prices[np.searchsorted(OUTPUT, level)], label=f"output {level}")
-    left.set(xlabel="next bonds", ylabel="price", xlim=(-0.35, 0))
+    left.set(xlabel="next bonds", ylabel="price", xlim=(-0.35, 0), xticks=[-0.3, -0.2, -0.1, 0])
     left.legend()
     figure.colorbar(right.pcolormesh(BONDS, OUTPUT, 1 - (1 + RATE) * prices), label="chance of default")
     right.set(xlabel="next bonds", ylabel="output", xlim=(-0.45, 0.05))

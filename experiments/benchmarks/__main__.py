@@ -4,7 +4,17 @@ import os
 import subprocess
 import sys
 
-SUITES = ("latency", "learning", "planning", "derivatives", "scaling", "width", "importing", "accelerations")
+SUITES = (
+    "latency",
+    "learning",
+    "planning",
+    "structured",
+    "derivatives",
+    "scaling",
+    "width",
+    "importing",
+    "accelerations",
+)
 
 suites = sys.argv[1:] or SUITES
 if unknown := set(suites) - set(SUITES):

@@ -69,6 +69,24 @@ class Obvious:
 
         return jax.lax.scan(stage, self.zeros, length=HORIZON)
 
+    def by_stage(self):
+        def stage(v, t):
+            q = self.bellman(v, 1 - t / 100)
+            return q.max(1), q.argmax(1)
+
+        return jax.lax.scan(stage, self.zeros, jnp.arange(HORIZON), reverse=True)[0]
+
+    def finite_policy(self):
+        def stage(v, policy):
+            return (policy * (self.rewards + DISCOUNT * self.expect(v))).sum(1), None
+
+        return jax.lax.scan(stage, self.zeros, jnp.stack([self.policy] * HORIZON))[0]
+
+    def distribution(self):
+        return jax.lax.fori_loop(
+            0, HORIZON, lambda _, mass: self.spread(mass) + mass * self.terminal, self.initial
+        )
+
     def move(self, key, state, action):
         outcome = jax.random.categorical(key, jnp.log(self.chances[state, action]))
         return outcome if self.successors is None else self.successors[state, action, outcome]

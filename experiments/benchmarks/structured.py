@@ -19,6 +19,15 @@ def solved(build, independent, arguments):
     return lambda *xs: jaxmdp.solve(build(*xs), tol=1e-5).values, independent, arguments
 
 
+def one_backup(study):
+    values, prices = study.update_by_hand(*study.START)
+
+    def ours(mdp):
+        return jaxmdp.bellman(mdp, values.ravel()).max(1).reshape(values.shape)
+
+    return ours, lambda _: study.update_by_hand(values, prices), (study.government(prices),)
+
+
 def life_cycle(study):
     """A fixed risk aversion of 2 spares both sides a power, which would be most of the time."""
 
@@ -37,7 +46,8 @@ WORKLOADS = {
         lambda m: solved(*m.MODELS["output"]),
     ),
     "Store, capacity 2,000": ("large_store", lambda m: solved(m.store, m.store_by_hand, (m.MATRIX,))),
-    "Sovereign default, 251 x 51, one backup": (
+    "Sovereign default, 251 x 51, one backup of a built model": ("sovereign_default", one_backup),
+    "The same, with the model rebuilt for that backup": (
         "sovereign_default",
         lambda m: (m.update.__wrapped__, m.update_by_hand, m.update_by_hand(*m.update_by_hand(*m.START))),
     ),

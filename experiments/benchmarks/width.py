@@ -1,7 +1,7 @@
 """Every kind of call on models that nothing was tuned to, beside the obvious JAX code, in float32.
 
 The models have odd sizes, forbidden actions, terminal states and stochastic policies. Name functions as
-arguments to run only those.
+arguments to run only those. `--ratios` times only the call under `jit` and the obvious code.
 """
 
 import functools
@@ -26,6 +26,7 @@ MODELS = [
     ("events", 41, 7, 9),
     ("events", 30_011, 3, 53),
     ("varying events", 30_011, 3, 53),
+    ("afterstates", 97 * 31, 61, 31),
 ]
 
 
@@ -35,6 +36,10 @@ def values_of(solver, **options):
 
 def simulated(m, p):
     return (jaxmdp.simulate(KEYS, m, p, 1000, start=1).rewards @ DISCOUNT ** jnp.arange(1000)).mean()
+
+
+def patience(num_states):
+    return DISCOUNT - 0.01 * (np.arange(num_states) % 7)
 
 
 def finite_sum(x):
@@ -88,6 +93,31 @@ FUNCTIONS = {
         lambda o: o.finite()[0],
         1e-3,
     ),
+    "a discount for each state": (
+        lambda m, p: jaxmdp.solve(m.replace(discount=patience(m.num_states)), tol=TOL).values,
+        lambda o: o.solve(patience(len(o.zeros))[:, None]),
+        2 * TOL,
+    ),
+    "a model by stage": (
+        lambda m, p: jaxmdp.solve_finite_horizon(
+            lambda t: m.replace(discount=1 - t / 100), HORIZON, keep_q_values=False
+        ).values[0],
+        Obvious.by_stage,
+        1e-3,
+    ),
+    "evaluate_average": (
+        lambda m, p: jaxmdp.evaluate_average(m, p, tol=TOL / 20).values,
+        lambda o: o.evaluate(discount=1),
+        2 * TOL,
+    ),
+    "evaluate_finite_horizon": (
+        lambda m, p: jaxmdp.evaluate_finite_horizon(m, jnp.stack([p] * HORIZON), keep_q_values=False).values[
+            0
+        ],
+        Obvious.finite_policy,
+        1e-3,
+    ),
+    "distributions": (lambda m, p: jaxmdp.distributions(m, p, HORIZON)[-1], Obvious.distribution, 1e-5),
     "evaluate": (lambda m, p: jaxmdp.evaluate(m, p, tol=TOL).values, Obvious.evaluate, 2 * TOL),
     "occupancy": (lambda m, p: (jaxmdp.occupancy(m, p) * m.rewards).sum(), Obvious.occupancy, 2 * TOL),
     "stationary_distribution": (
@@ -120,6 +150,19 @@ def problem(form, num_states, num_actions, num_outcomes):
     elif form == "sparse":
         successors = rng.integers(num_states, size=shape)
         mdp = jaxmdp.sparse(successors, chances, rewards, **options)
+    elif form == "afterstates":
+        size, matrix = num_states // num_outcomes, chances[:num_outcomes, 0]
+
+        def choose(rewards, state, action):
+            return (state // num_outcomes + 3 * action) % size * num_outcomes + state % num_outcomes, rewards[
+                state, action
+            ]
+
+        mdp = jaxmdp.from_afterstates(
+            choose, (size, matrix), rewards, num_states=num_states, num_actions=num_actions, **options
+        )
+        kept, shock = np.divmod(choose(rewards, *np.indices(shape[:2]))[0], num_outcomes)
+        successors, chances = kept[..., None] * num_outcomes + np.arange(num_outcomes), matrix[shock]
     else:
 
         def step(rewards, state, action, event):
@@ -140,6 +183,8 @@ def problem(form, num_states, num_actions, num_outcomes):
 def repriced(mdp, scale):
     if mdp.storage.form == "events":
         return mdp.replace(params=scale * mdp.storage.dynamics.params)
+    if mdp.storage.form == "afterstates":
+        return mdp.replace(params=scale * mdp.storage.decisions.params)
     return mdp.replace(rewards=scale * mdp.rewards)
 
 
@@ -147,10 +192,10 @@ def label(model):
     return "{} {} x {} x {}".format(*model)
 
 
-def measure(name, model):
+def measure(name, model, in_full):
     """Prints a row, and returns the obvious code's time over ours."""
     (mdp, tables), (ours, obvious, tolerance) = problem(*model), FUNCTIONS[name]
-    policy, quickly = Obvious(*tables).policy, functools.partial(timed, budget=0.2)
+    policy, quickly = Obvious(*tables).policy, functools.partial(timed, budget=0.1)
 
     def scaled(scale, mdp, policy):
         result = ours(repriced(mdp, scale), policy)
@@ -164,16 +209,30 @@ def measure(name, model):
         call = jax.jit(lambda m, p, *xs: function(*xs, m.replace(discount=DISCOUNT), p))
         return quickly(lambda: call(mdp, policy, *first))
 
-    plain, jitted = quickly(lambda: ours(mdp, policy)), compiled(ours)
+    jitted = compiled(ours)
     peer = quickly(functools.partial(jax.jit(lambda tables: obvious(Obvious(*tables))), tables))
+    np.testing.assert_allclose(jitted.result, peer.result, rtol=0, atol=tolerance)
+    ratio = peer.warm / jitted.warm
+    if not in_full:
+        row(
+            name,
+            label(model),
+            duration(jitted.first),
+            "",
+            duration(jitted.warm),
+            *[""] * 3,
+            duration(peer.warm),
+            f"{ratio:.1f}x",
+        )
+        return ratio
+    plain = quickly(lambda: ours(mdp, policy))
     mapped = compiled(jax.vmap(scaled, (0, None, None)), jnp.ones(BATCH))
     slope = compiled(forward if name in LEARNERS else jax.value_and_grad(scaled), 1.0)
-    np.testing.assert_allclose(plain.result, peer.result, rtol=0, atol=tolerance)
     np.testing.assert_allclose(jitted.result, plain.result, rtol=1e-3, atol=TOL)
     np.testing.assert_allclose(mapped.result, slope.result[0], rtol=1e-3, atol=TOL)
     assert np.isfinite(slope.result[1])
     times = map(duration, (plain.first, plain.warm, jitted.warm, mapped.warm, slope.warm))
-    ratio, memory = peer.warm / jitted.warm, compiled_megabytes(ours, mdp, policy)
+    memory = compiled_megabytes(ours, mdp, policy)
     row(name, label(model), *times, f"{memory:.1f}", duration(peer.warm), f"{ratio:.1f}x")
     return ratio
 
@@ -190,7 +249,11 @@ def constrained(model):
 
 
 if __name__ == "__main__":
-    names, ratios = sys.argv[1:] or [*FUNCTIONS, "solve_constrained"], {}
+    in_full, ratios = "--ratios" not in sys.argv, {}
+    names = [name for name in sys.argv[1:] if name != "--ratios"] or [
+        *FUNCTIONS,
+        *["solve_constrained"] * in_full,
+    ]
     header(
         "Function",
         "Model",
@@ -208,7 +271,7 @@ if __name__ == "__main__":
             for model in MODELS:
                 constrained(model)
         else:
-            ratios[name] = [measure(name, model) for model in MODELS]
+            ratios[name] = [measure(name, model, in_full) for model in MODELS]
         # XLA crashes when compiled code has used up the process's memory maps.
         jax.clear_caches()
     header("Function", *map(label, MODELS))

@@ -69,6 +69,17 @@ def events(probabilities):
     return jaxmdp.from_events(step, probabilities, num_states=STATES, num_actions=ACTIONS, discount=0.99)
 
 
+def afterstates():
+    assets, (logs, matrix) = jnp.linspace(0, 10, 1000), problems.tauchen(20, 0.9, 0.1)
+
+    def choose(_, state, action):
+        cash = assets[state // 20] + jnp.exp(logs[state % 20])
+        indices, weights = jaxmdp.between(assets, cash * action / 64)
+        return (20 * indices + state % 20, weights), -1 / (cash * (1 - action / 64))
+
+    return jaxmdp.from_afterstates(choose, (1000, matrix), num_states=20_000, num_actions=64, discount=0.99)
+
+
 def ragged():
     lengths = np.where(np.arange(STATES) % 1000, 3, 200)
     successors = [[list(range(length))] * 2 for length in lengths]
@@ -90,6 +101,7 @@ FORMS = {
     "small events": problems.retail_store,
     "shared events": lambda: events(np.full(53, 1 / 53)),
     "own events": lambda: events(lambda _, s, a: jax.nn.softmax(jnp.sin(0.1 * (s + a) * jnp.arange(53.0)))),
+    "afterstates": afterstates,
     "simulator": simulator,
 }
 SOLVERS = {
@@ -103,6 +115,9 @@ SOLVERS = {
     "solve_average": lambda m, p: jaxmdp.solve_average(m),
     "solve_finite_horizon": lambda m, p: jaxmdp.solve_finite_horizon(m, 50),
     "evaluate": jaxmdp.evaluate,
+    "evaluate_average": jaxmdp.evaluate_average,
+    "evaluate_finite_horizon": lambda m, p: jaxmdp.evaluate_finite_horizon(m, jnp.stack([p] * 50)),
+    "distributions": lambda m, p: jaxmdp.distributions(m, p, 50),
     "occupancy": jaxmdp.occupancy,
     "stationary_distribution": jaxmdp.stationary_distribution,
     "return_variance": jaxmdp.return_variance,
@@ -158,6 +173,22 @@ WORKLOADS = {
     "q_learning, scan; small events": functools.partial(
         on_form, lambda m, p: jaxmdp.q_learning(KEYS, m, 20_000, path="scan"), "small events"
     ),
+    "solve, a discount for each state; sparse": functools.partial(
+        on_form, lambda m, p: jaxmdp.solve(m.replace(discount=0.9 + 0.1 * p)), "sparse"
+    ),
+    "solve_finite_horizon, by stage; afterstates": lambda: (
+        lambda x: jaxmdp.solve_finite_horizon(
+            lambda t: problems.savings(wage=x + t), 60, keep_q_values=False
+        ),
+        np.float32(1),
+    ),
+    "solve, from rates; sparse": lambda: (
+        lambda x: jaxmdp.solve(
+            jaxmdp.from_rates(np.arange(x.size).reshape(x.shape) % STATES, x, -x[..., 0], 0.1)
+        ),
+        np.ones((STATES, ACTIONS, 2), np.float32),
+    ),
+    "float64; savings, 1,000 x 100 x 1,000": lambda: large(lambda: problems.savings(num_assets=1000)),
     "sweep of the kernel": swept_kernel,
     "check of the kernel": kernels_check,
     "float64; 1.77 M states": lambda: large(lambda: problems.perishable_inventory(shelf_life=5, lead_time=2)),

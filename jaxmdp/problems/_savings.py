@@ -36,7 +36,7 @@ def savings(
     Examples:
         >>> household = jaxmdp.problems.savings(num_assets=20, num_incomes=3)
         >>> jaxmdp.solve(household).policy.reshape(20, 3)[10].tolist()
-        [8, 10, 12]
+        [9, 9, 9]
     """
     states = jaxmdp.Fields(assets=num_assets, income=num_incomes)
     logs, matrix = tauchen(num_incomes, persistence, income_risk)

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import jaxmdp
 from tests import reference
-from tests.support import assert_within_bound, random_policy, random_problem, tolerance
+from tests.support import KEY, assert_within_bound, random_policy, random_problem, tolerance
 
 PROBLEM = random_problem()
 POLICY = random_policy(PROBLEM, stochastic=True)
@@ -86,6 +86,11 @@ def test_variance_and_limits_on_costs():
     assert_allclose(jaxmdp.return_variance(mdp, POLICY), variance, atol=tolerance())
     free = jaxmdp.solve_constrained(mdp, np.ones((29, 3)), np.inf)
     assert_allclose(free.value, np.asarray(mdp.initial) @ best(BELOW_ONE), rtol=tolerance())
+
+
+def test_monte_carlo_weighs_each_episode_by_its_own_discounts():
+    estimate = jaxmdp.monte_carlo(KEY, PROBLEM.build("sparse", discount=BELOW_ONE), POLICY, 20_000, start=3)
+    assert abs(estimate.mean - evaluated(BELOW_ONE, POLICY)[3]) < 4 * estimate.standard_error
 
 
 def test_a_bad_entry_is_named_unless_its_row_does_not_count():
