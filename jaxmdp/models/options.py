@@ -146,26 +146,26 @@ def as_allowed(allowed: Any, shape: tuple[int, int]) -> Any:
     return mask
 
 
-def as_terminal(terminal: Any, num_states: int, names: Names) -> Any:
+def as_terminal(terminal: Any, num_states: int, names: Names, argument: str = "terminal") -> Any:
     """A mask `[S]`, from a mask or from a collection of states."""
     if terminal is None:
         return None
     axis = Axis("state", num_states, names)
     if is_labelled_mask(terminal, num_states):
-        terminal = as_flags(by_label(terminal, "terminal", axis, missing=False), "terminal")
+        terminal = as_flags(by_label(terminal, argument, axis, missing=False), argument)
     listed = list(terminal) if isinstance(terminal, Set) else terminal
-    resolved = resolve_names(listed, names, "terminal")
-    array = as_array(resolved, "terminal")
+    resolved = resolve_names(listed, names, argument)
+    array = as_array(resolved, argument)
     if array.dtype == bool or is_traced(array) or (resolved is terminal and _is_mask(array, num_states)):
-        require_shape(array, "terminal", {"[S]": (num_states,)})
-        return as_flags(array, "terminal")
+        require_shape(array, argument, {"[S]": (num_states,)})
+        return as_flags(array, argument)
     states = np.atleast_1d(array)
     if names and resolved is listed and states.ndim == 1 and not isinstance(array, jax.Array):
-        states = np.array(resolve_numbers(states.tolist(), axis, "terminal"))
+        states = np.array(resolve_numbers(states.tolist(), axis, argument))
     unknown = states[~np.isin(states, np.arange(num_states))]
     if states.ndim > 1 or unknown.size or len(np.unique(states)) < len(states):
         raise ValueError(
-            f"terminal must be a mask of shape [S] = ({num_states},), or list distinct states from 0 to "
+            f"{argument} must be a mask of shape [S] = ({num_states},), or list distinct states from 0 to "
             f"{num_states - 1}, not {states}."
         )
     return np.isin(np.arange(num_states), states)
