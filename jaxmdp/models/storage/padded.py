@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxmdp._core.hardware import on_cpu
@@ -78,6 +79,17 @@ class SparseStorage(Storage):
     def map_rows(self, function: RowFunction) -> Any:
         successors, probabilities, rewards = self.tables()
         return function(successors, probabilities, by_outcome(rewards, successors))
+
+    def outcomes(self) -> tuple[np.ndarray, ...]:
+        # NumPy alone, so that a callback may run it. The outcomes come sorted by pair.
+        successors, probabilities = (
+            np.asarray(x).reshape(len(x), -1) for x in (self.successors, self.probabilities)
+        )
+        width, count = probabilities.shape
+        listed = np.flatnonzero(np.stack(list(probabilities != 0), 1))
+        pairs = listed // width
+        places = (listed - pairs * width) * count + pairs
+        return pairs, successors.take(places), probabilities.take(places)
 
     def restrict(self, actions: Array) -> "SparseStorage":
         def chosen(table: Array) -> Array:

@@ -14,6 +14,7 @@ from jaxmdp._core.reductions import accurate_sum, sum_depth
 from jaxmdp.models.categorical import CumulativeTable, cumulative_table
 from jaxmdp.models.rows import by_outcome
 from jaxmdp.models.storage.base import RowFunction, Sampler, Storage, Terms
+from jaxmdp.models.storage.padded import SparseStorage
 
 
 class LongRows(NamedTuple):
@@ -70,15 +71,18 @@ class RaggedStorage(Storage):
         return results
 
     def outcomes(self) -> tuple[np.ndarray, ...]:
-        num_actions = jax.eval_shape(
-            lambda short: short.map_rows(lambda _, p, __: p[..., 0]), self.short
-        ).shape[1]
-        parts = [self.short.outcomes()]
+        parts, num_actions = [self.short.outcomes()], self._num_actions
         for rows in jax.device_get(self.long):
-            places = np.nonzero(rows.probabilities)
+            places = np.nonzero((rows.probabilities != 0) & (rows.actions < num_actions)[:, None])
             pairs = rows.states.astype(int) * num_actions + rows.actions
             parts.append((pairs[places[0]], rows.successors[places], rows.probabilities[places]))
         return tuple(map(np.concatenate, zip(*parts)))
+
+    @property
+    def _num_actions(self) -> int:
+        if isinstance(self.short, SparseStorage):
+            return self.short.successors.shape[2]
+        return jax.eval_shape(lambda short: short.map_rows(lambda _, p, __: p[..., 0]), self.short).shape[1]
 
     def restrict(self, actions: Array) -> "RaggedStorage":
         kept = (

@@ -4,8 +4,11 @@ A greedy policy may loop for ever among tied actions, so a change that would clo
 change gains more than the values' error can explain, the loop gains reward.
 """
 
+import functools
 import math
+from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -31,6 +34,8 @@ from jaxmdp.planning.solution import Status
 _CEILING_WORK, _CEILING_SWEEPS = 10**9, 20_000
 # The sweeps after which it gives up some tightness to finish.
 _PATIENCE = 50
+# With a `tol`, the first attempt leaves a residual that suits episodes of this many steps.
+GUESSED_STEPS = 4000
 
 
 class _Total(Criterion):
@@ -88,13 +93,36 @@ def search(
     else:
         policy, ends = choice.policy, can_end(mdp, choice.policy)
 
-    first = Setup(values, policy, 0.0, iterations, jnp.where(ends.all(), limit, 0))
+    first = Setup(values, policy, jnp.zeros((), mdp.dtype), iterations, jnp.where(ends.all(), limit, 0))
+    finish = functools.partial(_finish, mdp, choice, method, tol)
+    outcome = finish(first)[0] if tol is None else _roughly_at_first(finish, first, tol)
+    return outcome._replace(status=first_of((~ends.all(), Status.NEVER_ENDS), (True, outcome.status)))
+
+
+def _roughly_at_first(finish: Callable[[Setup], tuple[Outcome, Array]], first: Setup, tol: Array) -> Outcome:
+    """The residual that `tol` allows depends on the length of an episode. If a guess fails, rounding is the aim."""
+
+    def attempt(carry: tuple[Setup, Outcome, Array]) -> tuple[Setup, Outcome, Array]:
+        given = carry[0]
+        outcome, policy = finish(given)
+        again = (outcome.status > Status.ITERATION_LIMIT) & (given.floor > 0) & (given.limit > 0)
+        return Setup(outcome.values, policy, 0 * given.floor, outcome.iterations, given.limit), outcome, again
+
+    first = first._replace(floor=tol / (2 * GUESSED_STEPS))
+    nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(finish, first)[0])
+    return lax.while_loop(lambda carry: carry[2], attempt, (first, nothing, jnp.bool_(True)))[1]
+
+
+def _finish(
+    mdp: MDP, choice: Choice, method: Method, tol: Array | None, first: Setup
+) -> tuple[Outcome, Array]:
+    """The certified outcome, from a policy that ends, and the last policy."""
     certified = solve_and_certify(mdp, choice, _Total(), finishing(method), first, policy_only=True)
     found = certified.progress.iterate
     errors = jnp.where((certified.excess <= 0).all(), certified.errors, jnp.inf)
     outcome, fault = conclude(mdp, choice, certified, errors, tol), found.fault
     if choice.is_greedy:
-        rise, fault = _ceiling(mdp, found, errors, limit)
+        rise, fault = _ceiling(mdp, found, errors, first.limit, first.floor)
         bounds = jnp.maximum(outcome.bounds, ROUND_UP * (rise + jnp.abs(found.remainder)))
         missed = (outcome.status == Status.CONVERGED) & (tol is not None and magnitude(bounds) > tol)
         outcome = outcome._replace(
@@ -111,22 +139,23 @@ def search(
         infinite |= choice.policy is None and may_be_infinite(mdp, found.values)
         fault = jnp.where(infinite, Status.UNBOUNDED.value, fault)
         outcome = outcome._replace(bounds=jnp.where(shrinks, outcome.bounds, jnp.inf))
-    status = first_of(
-        (~ends.all(), Status.NEVER_ENDS), (fault != Status.CONVERGED, fault), (True, outcome.status)
-    )
-    return outcome._replace(status=status)
+    status = first_of((fault != Status.CONVERGED, fault), (True, outcome.status))
+    return outcome._replace(status=status), found.policy
 
 
-def _ceiling(mdp: MDP, found: Iterate, errors: Array, limit: Array) -> tuple[Array, Array]:
+def _ceiling(mdp: MDP, found: Iterate, errors: Array, limit: Array, floor: Array) -> tuple[Array, Array]:
     """How far above the values lie some that no backup can raise, which no policy that ends can beat, and a fault.
 
-    It is infinite if none are found, as when a cycle's gains and losses cancel.
+    It is infinite if none are found, as when a cycle's gains and losses cancel. The values have a residual of up to
+    `floor`.
     """
     known, resolution = jnp.isfinite(errors).all(), _Total().resolution(mdp)
     errors = jnp.where(known, errors, 0)
     affordable = min(_CEILING_WORK // (mdp.rewards.size * mdp.storage.num_outcomes), _CEILING_SWEEPS)
     # A raise travels one state a sweep, and must have time to cross a grid a few times.
     most = 100 + jnp.minimum(limit, affordable + 8 * math.isqrt(mdp.num_states))
+    # Rough values are not worth a long search.
+    most = jnp.where(floor > 0, 100 + 8 * math.isqrt(mdp.num_states), most)
 
     def raise_values(
         carry: tuple[tuple[Array, Array], Array, Array],
@@ -136,14 +165,16 @@ def _ceiling(mdp: MDP, found: Iterate, errors: Array, limit: Array) -> tuple[Arr
         excess = jnp.where(mdp.live, q + rounding + reward_error(mdp)[:, None], -jnp.inf)
         impatient, unchanged = carry[2] >= _PATIENCE, (ceiling, jnp.bool_(True))
         raised = when(
-            ~(excess <= 0).all(), lambda _: _raised(mdp, ceiling, excess, rounding, impatient), unchanged
+            ~(excess <= 0).all(),
+            lambda _: _raised(mdp, ceiling, excess, rounding + floor / 2, impatient),
+            unchanged,
         )
         return *raised, carry[2] + 1
 
     # The errors bound those of the policy's exact values, so a gain beyond them is real.
     doubt = found.errors + (errors + reward_error(mdp))[:, None] + ROUND_UP * discounted(mdp, errors)
     best = row_argmax(found.q - doubt)
-    gains = known & found.settled & ~mdp.terminal & (pick(found.q - doubt, best) > 0)
+    gains = known & found.settled & ~mdp.terminal & (pick(found.q - doubt, best) > 8 * floor)
 
     def judge_gains(_: Array) -> Array:
         ends = can_end(mdp, jnp.where(gains, best, found.policy)).all()

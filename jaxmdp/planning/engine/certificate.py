@@ -20,16 +20,16 @@ from jaxmdp.planning.engine.centred import ROUND_UP
 from jaxmdp.planning.engine.choice import Choice
 from jaxmdp.planning.engine.compensated import Compensated, Criterion
 from jaxmdp.planning.engine.loop import Iterate, Method, Progress, run
-from jaxmdp.planning.engine.outcome import Outcome, decide, judge
+from jaxmdp.planning.engine.outcome import Outcome, Solved, decide, judge
 from jaxmdp.planning.solution import Status
 
 # The margin, in roundings, and the share of it that the error model may leave as its residual.
-_MARGIN, _ROUGHNESS = 1.5, 1 / 8
+MARGIN, _ROUGHNESS = 1.5, 1 / 8
 # The error model has rounding of its own, and pays itself this many times that: once for the rounding, and the
 # rest for a residual and a slightly better action.
-_SURCHARGE = 3.0
+SURCHARGE = 3.0
 # Adding up the error model's rewards rounds a little more.
-_ERROR_SLACK = 1.25
+ERROR_SLACK = 1.25
 # The error model may take this many iterations more than the model itself was allowed.
 _EXTRA_ITERATIONS = 100
 
@@ -70,7 +70,7 @@ def solve_and_certify(
         exact = Compensated(mdp, choice, criterion, rewards, given.floor, surcharge, given.policy)
         progress = run(exact, method, exact.first(given.values), given.done, given.limit)
         found = progress.iterate
-        highest = found.q + (_ERROR_SLACK - surcharge) * found.errors
+        highest = found.q + (ERROR_SLACK - surcharge) * found.errors
         if policy_only and choice.is_greedy:
             highest = jnp.where(jax.nn.one_hot(found.policy, mdp.num_actions, dtype=bool), highest, -jnp.inf)
         q_sizes, choice_error = choice.rounding(mdp, found.q, found.backed_up)
@@ -79,7 +79,7 @@ def solve_and_certify(
         residual = found.backed_up - found.gain
         # The policy's own action pays the residual's size, so that one solution bounds the error both ways.
         shift = jnp.abs(residual) - found.backed_up + choice_error * q_sizes + reward_error(mdp)
-        margin = _MARGIN * found.rounding + jnp.abs(residual) + reward_error(mdp)
+        margin = MARGIN * found.rounding + jnp.abs(residual) + reward_error(mdp)
         wanted = (given.limit > 0) & (found.fault <= Status.CONVERGED) & jnp.isfinite(found.spread)
         if worth_tightening is not None:
             wanted &= worth_tightening(found, choice.values(mdp, highest) + shift)
@@ -91,7 +91,7 @@ def solve_and_certify(
     zeros = jnp.zeros_like(start.values)
     start = start._replace(floor=zeros + start.floor, done=jnp.int32(start.done))
     # As two turns of one scan, the model and its error model share their compiled code.
-    both, excess = lax.scan(solve_one, (mdp.rewards, zeros, start), jnp.array([0, _SURCHARGE], mdp.dtype))[1]
+    both, excess = lax.scan(solve_one, (mdp.rewards, zeros, start), jnp.array([0, SURCHARGE], mdp.dtype))[1]
     solved = jax.tree.map(lambda x: x[0], both)
     return Certified(solved, both.iterate.values[1], jnp.where(mdp.terminal, 0, excess[1]))
 
@@ -99,19 +99,25 @@ def solve_and_certify(
 def conclude(mdp: MDP, choice: Choice, certified: Certified, errors: Array, tol: Array | None) -> Outcome:
     """The outcome of a discounted or total solve whose values, as two floats, have these errors."""
     found, iterations, memory, *_ = certified.progress
-    bounds = jnp.where(mdp.terminal, 0, ROUND_UP * (errors + jnp.abs(found.remainder)))
+    solved = Solved(found.values, found.remainder, errors, decide(choice, found.q, found.policy), iterations)
+    outcome = as_outcome(mdp, choice, solved, tol, jnp.isfinite(found.spread), found.settled, found.stopped)
+    return outcome._replace(history=getattr(memory, "history", None))
+
+
+def as_outcome(
+    mdp: MDP, choice: Choice, solved: Solved, tol: Array | None, finite: Array, settled: Array, stopped: Array
+) -> Outcome:
+    bounds = jnp.where(mdp.terminal, 0, ROUND_UP * (solved.errors + jnp.abs(solved.remainder)))
     # From the values afresh: `values + advantages` would lose a small Q-value in a state of great worth.
-    q = backup(mdp, found.values)
-    size = magnitude(choice.rounding(mdp, q, found.values)[0] + mdp.cancellation)
-    size = jnp.where(jnp.isfinite(found.spread), size, jnp.inf)
+    q = backup(mdp, solved.values)
+    size = magnitude(choice.rounding(mdp, q, solved.values)[0] + mdp.cancellation)
     return Outcome(
-        values=found.values,
+        values=solved.values,
         q=q,
         offset=jnp.zeros((), mdp.dtype),
-        decision=decide(choice, found.q, found.policy),
+        decision=solved.decision,
         bounds=bounds,
-        status=judge(magnitude(bounds), size, tol, found.settled, found.stopped),
-        iterations=iterations,
+        status=judge(magnitude(bounds), jnp.where(finite, size, jnp.inf), tol, settled, stopped),
+        iterations=solved.iterations,
         by_state=jnp.bool_(True),
-        history=getattr(memory, "history", None),
     )

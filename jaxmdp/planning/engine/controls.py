@@ -14,7 +14,7 @@ from jaxmdp.models.mdp import MDP
 from jaxmdp.models.operators import prepare_for_planning
 from jaxmdp.planning.bellman import as_values
 from jaxmdp.planning.engine.choice import Choice
-from jaxmdp.planning.engine.outcome import first_of
+from jaxmdp.planning.engine.outcome import Solved, first_of
 from jaxmdp.planning.solution import Status
 
 
@@ -27,6 +27,7 @@ class Controls(NamedTuple):
     valid: Any = ()  # a pytree of flags, one for each check of traced input
     done: Any = 0  # the iterations that the start counts as
     rough: tuple[Array, Array] | None = None  # the values and iterations of a search to refine
+    solved: Solved | None = None  # the answer, if it was found in order
     refusal: Any = None  # set by `admit`: the status that the input earns before any work
 
     @classmethod

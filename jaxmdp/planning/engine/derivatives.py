@@ -79,11 +79,8 @@ def _tangents(
         chain, discount = system.chain, system.discount
         # Differentiating only the actions that are taken saves an event model a pass over all the others.
         computed = None if mdp.repriced or policy.ndim == 2 else chain.storage.computed_rewards()
-        earned = (
-            average(mdp, policy, mdp.rewards)
-            if computed is None
-            else jnp.where(mdp.terminal, 0, computed[:, 0])
-        )
+        earned = average(mdp, policy, mdp.rewards) if computed is None else computed[:, 0]
+        earned = jnp.where(mdp.terminal, 0, earned)
         if criterion == "discounted":
             return earned + discount * chain.expect(values), discount
         # Rows sum to 1 only up to rounding, which long episodes would multiply. Differences are free of it.

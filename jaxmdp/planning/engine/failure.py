@@ -12,8 +12,10 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxmdp._core.tracing import is_abstract, is_traced
 from jaxmdp.models.checks import label
-from jaxmdp.models.graph import can_end, with_ends
+from jaxmdp.models.ends import dead_starts, find_ends, swept_ends
 from jaxmdp.models.mdp import MDP
+from jaxmdp.planning.engine.choice import Choice
+from jaxmdp.planning.ordered.deep import if_deep
 from jaxmdp.planning.solution import Solution, SolveError, Status
 
 T = TypeVar("T")
@@ -30,30 +32,57 @@ _ADVICE = {
     "same numbers outside jit, vmap and grad to see the state, the action and the cause.",
     Status.INVALID_ARGUMENT: "A traced policy, temperature, tol or starting point fails its checks. Pass the "
     "same numbers outside jit, vmap and grad to see the cause.",
-    Status.NEVER_ENDS: "At a discount of 1 every state must be able to end, and {stuck} cannot. Pass terminal, "
-    "or use a discount below 1, solve_finite_horizon or solve_average.",
+    Status.NEVER_ENDS: "{stuck} Pass terminal, or use a discount below 1, solve_finite_horizon or solve_average.",
     Status.UNBOUNDED: "A cycle gains reward at a discount of 1, or discounts above 1 outweigh the others, so the "
     "values are infinite. Use a discount below 1, solve_finite_horizon or solve_average.",
     Status.GAINS_DIFFER: "The gain differs between states, because some cannot reach others. Solve each "
     "closed set of states by itself, or use solve with a discount near 1.",
 }
+_UNCERTIFIED = (
+    "In {dtype} no error bound can be certified, whatever the tol: episodes are too long, or a cycle's gains and "
+    "losses cancel. Use a discount below 1 or solve_finite_horizon{or_float64}. With strict=False you get the "
+    "values, which nothing vouches for."
+)
 
 
-def raise_on_failure(solution: Solution, mdp: MDP, policy: Array | None) -> None:
+def raise_on_failure(solution: Solution, mdp: MDP, choice: Choice) -> None:
     status, stuck = Status(int(solution.status)), ""
     if status == Status.CONVERGED:
         return
     if status == Status.NEVER_ENDS:
-        mdp = with_ends(mdp)
-        stuck = label("state", int(can_end(mdp, policy).argmin()), mdp.state_names)
-    advice = _ADVICE[status].format(
+        stuck = _why_it_never_ends(*lax.stop_gradient((mdp, choice)))
+    bound = float(lax.stop_gradient(solution.error_bound))
+    advice = _UNCERTIFIED if status == Status.PRECISION_LIMIT and bound == np.inf else _ADVICE[status]
+    advice = advice.format(
         iterations=int(solution.iterations),
-        bound=float(lax.stop_gradient(solution.error_bound)),
+        bound=bound,
         dtype=solution.values.dtype,
         or_float64=f", or {_USE_FLOAT64}" if solution.values.dtype == "float32" else "",
-        stuck=stuck if policy is None else f"under this policy {stuck}",
+        stuck=stuck,
     )
     raise SolveError(f"The solve failed with {status.name}. {advice}")
+
+
+def _why_it_never_ends(mdp: MDP, choice: Choice) -> str:
+    policy = choice.policy
+    deep = if_deep(mdp, policy, True)
+    ends = swept_ends(mdp, policy) if deep is None else find_ends(deep.graph, deep.kinds)
+    dead, gains = np.asarray(dead_starts(mdp, ends)), np.asarray(ends.gains)
+    stuck = next((x for x in (gains, dead, ends.dead, ends.idle) if x.any()), dead)
+    state = label("state", int(stuck.argmax()), mdp.state_names)
+    cause = (
+        f"At a discount of 1, {'' if policy is None else 'under this policy '}{state} cannot be sure to end"
+    )
+    if gains.any():
+        return f"{cause}, and a reward can recur there, so its total may be infinite or undefined."
+    if choice.temperature is not None or not dead.any():
+        return f"{cause}, which a temperature and return_variance ask of every state."
+    if (np.asarray(ends.dead) | np.asarray(mdp.terminal)).all():
+        return f"{cause}, and nor can any other, so all are worth -inf."
+    return (
+        f"{cause}, so it is worth -inf, and it is a starting state. If no episode starts there, say where they do "
+        "with mdp.replace(initial=...), and the other states get their values. Should it be an end?"
+    )
 
 
 def nan_unless(usable: Array, tree: T) -> T:

@@ -1,6 +1,6 @@
 """What a criterion's search hands on, and the status that it earns."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -40,6 +40,16 @@ class Outcome(NamedTuple):
             if choice.is_greedy
             else choice.act(mdp, jnp.where(mdp.allowed, self.decision, -jnp.inf))
         )
+
+
+class Solved(NamedTuple):
+    """Values as two floats, and a certified bound on their errors."""
+
+    values: Any
+    remainder: Any
+    errors: Any
+    decision: Any
+    iterations: Any
 
 
 def decide(choice: Choice, q: Array, actions: Array) -> Array | None:

@@ -33,7 +33,7 @@ def with_progress(
     def take_segment(done: int, length: int) -> int | None:
         nonlocal latest, shortest
         start, length = (
-            controls.start_or_zeros(mdp) if latest is None else latest.values,
+            controls.start_or_zeros(mdp) if latest is None else jnp.nan_to_num(latest.values, neginf=0),
             max(length, shortest),
         )
         part = solver(
@@ -41,6 +41,7 @@ def with_progress(
             choice,
             controls._replace(start=start, max_iterations=min(length, limit - done)),
             strict=False,
+            resumed=latest is not None,
         )
         # Rounding the values between segments can undo a short one's work.
         shortest = 0 if latest is None or part.error_bound < latest.error_bound else 2 * length

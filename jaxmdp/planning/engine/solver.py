@@ -15,19 +15,24 @@ from jaxmdp._core.compiling import compiled
 from jaxmdp._core.indexing import MAX_INT32
 from jaxmdp._core.memory import require_memory
 from jaxmdp._core.tracing import is_abstract, is_traced, is_tracing
+from jaxmdp.models.ends import swept_ends
 from jaxmdp.models.graph import undiscounted, with_loops_ended
 from jaxmdp.models.mdp import MDP
 from jaxmdp.models.operators import scratch_entries
 from jaxmdp.planning.bellman import backup, mask_forbidden
 from jaxmdp.planning.criteria import discounted, total
+from jaxmdp.planning.criteria.dead_ends import ended, restored
+from jaxmdp.planning.engine.certificate import as_outcome
 from jaxmdp.planning.engine.choice import Choice
 from jaxmdp.planning.engine.controls import Controls, admit
 from jaxmdp.planning.engine.derivatives import Search, implicit_derivative
 from jaxmdp.planning.engine.failure import nan_unless, policy_if, raise_on_failure, watch_derivatives
 from jaxmdp.planning.engine.loop import Method, default_max_iterations
-from jaxmdp.planning.engine.methods import Sweeps
+from jaxmdp.planning.engine.methods import PolicyStep, Sweeps
 from jaxmdp.planning.engine.outcome import UNREFINED, Outcome
 from jaxmdp.planning.engine.progress import with_progress
+from jaxmdp.planning.ordered.deep import are_known
+from jaxmdp.planning.ordered.search import with_ordered_work
 from jaxmdp.planning.solution import Solution, Status
 
 Solver = Callable[..., Solution]
@@ -52,7 +57,7 @@ def find_fixed_point(
     if history:
         needed = 2 * history * mdp.num_states * mdp.dtype.itemsize
         require_memory(needed, f"A history of {history:,} iterates", "Keep fewer.")
-    solver = fixed_point_solver(mdp, method, history)
+    solver = fixed_point_solver(mdp, method, history, dead_ends=True)
     if progress and not is_traced((mdp, choice, controls)):
         if history:
             raise ValueError("Pass history or progress, not both.")
@@ -62,18 +67,40 @@ def find_fixed_point(
         return run_solver(solver, mdp, choice, controls, strict)
 
 
-def fixed_point_solver(mdp: MDP, method: Method, history: int = 0) -> Solver:
-    solve = functools.partial(_solve, method=method, history=history, undiscounted=undiscounted(mdp))
+def fixed_point_solver(mdp: MDP, method: Method, history: int = 0, dead_ends: bool = False) -> Solver:
+    """Without `dead_ends`, every state must be able to end at a discount of 1."""
+    at_one = undiscounted(mdp)
+    solve = functools.partial(_solve, method=method, history=history, undiscounted=at_one)
 
-    def solver(mdp: MDP, choice: Choice, controls: Controls, *, strict: bool) -> Solution:
-        if is_tracing():
+    def in_stages(mdp: MDP, choice: Choice, controls: Controls, strict: bool) -> Solution:
+        if is_tracing() and not at_one:
             return solve(mdp, choice, controls, strict=strict, stage="both")
         # Most models need no refinement, and a plain call compiles it only for those that do.
         rough = solve(mdp, choice, controls, strict=strict, stage="search")
-        if int(rough.status) != UNREFINED:
+        if at_one or int(rough.status) != UNREFINED:
             return rough
         controls = controls._replace(rough=(rough.values, rough.iterations))
         return solve(mdp, choice, controls, strict=strict, stage="refine")
+
+    def solver(
+        mdp: MDP, choice: Choice, controls: Controls, *, strict: bool, resumed: bool = False
+    ) -> Solution:
+        known, ends = are_known((mdp, choice, controls)), None
+        # Entropy is a reward, so under a temperature no cycle is free.
+        avoids = dead_ends and at_one is not False and choice.temperature is None
+        # A method that the user names runs as it is.
+        is_default = method == PolicyStep(partial=choice.policy is None) and choice.temperature is None
+        if known and is_default and not resumed:
+            controls, ends = with_ordered_work(mdp, choice.policy, controls, bool(at_one), avoids)
+        if ends is None:
+            if known or not avoids:
+                solution = in_stages(mdp, choice, controls, strict)
+                # A plain call compiles the search for dead ends only for a model that has some.
+                if not avoids or int(solution.status) != Status.NEVER_ENDS:
+                    return solution
+            ends = swept_ends(mdp, choice.policy)
+        model, controls = ended(mdp, controls, ends)
+        return restored(mdp, ends, in_stages(model, choice, controls, strict))
 
     return solver
 
@@ -85,7 +112,7 @@ def run_solver(solver: Solver, mdp: MDP, choice: Choice, controls: Controls, str
     solution = solver(mdp, choice, controls, strict=bool(strict))
     if is_traced(solution.status) or not strict:
         return solution
-    raise_on_failure(solution, mdp, choice.policy)
+    raise_on_failure(solution, mdp, choice)
     values, gain = watch_derivatives((solution.values, solution.gain))
     return dataclasses.replace(solution, values=values, gain=gain)
 
@@ -178,6 +205,9 @@ def _solve(
         return when(wanted, lambda x: refine(x.values + x.offset, x.iterations, wanted), rough)
 
     def search(mdp: MDP, choice: Choice, controls: Controls) -> Outcome:
+        if controls.solved is not None:
+            yes = jnp.bool_(True)
+            return as_outcome(mdp, choice, controls.solved, controls.tol, yes, yes, yes)
         limit = controls.limit(default_max_iterations(mdp))
 
         def solve_total(wanted: Array | bool) -> Outcome:
@@ -193,9 +223,9 @@ def _solve(
             outcome = solve_total(True) if undiscounted else solve_discounted(mdp, choice, controls, limit)
         return outcome._replace(history=_history(mdp, controls, outcome, history)) if history else outcome
 
-    mdp, choice, controls = admit(
-        mdp if undiscounted is False else with_loops_ended(mdp), choice, controls, undiscounted
-    )
+    if undiscounted is not False and controls.solved is None:
+        mdp = with_loops_ended(mdp)
+    mdp, choice, controls = admit(mdp, choice, controls, undiscounted)
     criterion = "discounted" if undiscounted is False else "total"
     outcome = differentiable_outcome(
         search, mdp, choice, controls, method=method, strict=strict, criterion=criterion

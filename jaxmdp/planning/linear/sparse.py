@@ -1,0 +1,134 @@
+"""SciPy's sparse LU factorisation on the host, for chains that are banded or have narrow cuts."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxmdp._core.memory import capacity
+from jaxmdp.models.listing import listed_entries, starts_of
+from jaxmdp.planning.linear.system import Attempt, System
+
+# In nanoseconds on one core. Only their ratios matter: a sweep and each of its entries, and a factorisation, each
+# of its states, each entry of a state's band, and each operation on the widest cut.
+_SWEEP, _SWEPT_ENTRY = 5e3, 1.0
+_FACTORISATION, _STATE, _BAND_ENTRY, _CUT_OPERATION = 5e5, 500.0, 50.0, 10.0
+# A good order keeps the fill of a grid's row near this, however wide its band.
+_FILLED_BAND = 100
+_BYTES_OF_ENTRY = 32
+# A state with this many times the mean number of neighbours is eliminated last, and widens each cut by one.
+_HUB = 20
+# A chain that never ends gets this chance to, which makes it regular, and refinement then takes that back.
+_LEAST_EXIT, _REFINEMENTS = 1e-12, 3
+_NEVER = 2**30
+
+
+def factorisation_time(moves: Any) -> float:
+    """The nanoseconds that `factorise` may take, or infinity if the factors may not fit in memory.
+
+    It goes by the bandwidth in the order of Cuthill and McKee, which is the size of a cut through the graph.
+    """
+    from scipy.sparse import csgraph
+
+    size = moves.shape[0]
+    rows, columns = np.repeat(np.arange(size, dtype=np.int32), np.diff(moves.indptr)), moves.indices
+    width = int(np.abs(rows - columns).max(initial=0))
+    if width > _FILLED_BAND // 4:
+        graph = (moves + moves.T).tocsr()
+        ordinary = np.diff(graph.indptr) <= _HUB * (1 + graph.nnz / size)
+        graph = graph if ordinary.all() else graph[ordinary][:, ordinary]
+        places = np.argsort(csgraph.reverse_cuthill_mckee(graph, symmetric_mode=True))
+        gaps = np.repeat(places, np.diff(graph.indptr)) - places[graph.indices]
+        width = min(width, int(gaps.max(initial=0) + (~ordinary).sum()))
+    band = size * min(width, _FILLED_BAND)
+    if _BYTES_OF_ENTRY * (band + 4 * width**2) > capacity() / 2:
+        return math.inf
+    return _FACTORISATION + _STATE * size + _BAND_ENTRY * band + _CUT_OPERATION * width**3
+
+
+def factorise(moves: Any, exits: np.ndarray) -> Callable[..., np.ndarray] | None:
+    """A solver for `diag(moves.sum(1) + exits) - moves` in float64, or None if rounding would spoil it.
+
+    `moves` has no diagonal. As a sum of the ways out, a pivot is accurate even if staying is nearly certain.
+    """
+    from scipy import sparse
+    from scipy.sparse import linalg
+
+    matrix = sparse.diags_array(moves @ np.ones(len(exits)) + exits) - moves
+    try:
+        # The diagonal dominates, so no row is swapped, and each state keeps its own accuracy.
+        factors = linalg.splu(matrix.tocsc(), diag_pivot_thresh=0, relax=1, panel_size=4)
+    except RuntimeError:
+        return None
+    # Every state exits for certain, which shows how many digits were lost.
+    return factors.solve if (np.abs(factors.solve(exits) - 1) < 1e-2).all() else None
+
+
+def try_factorising(system: System, attempt: Attempt, wanted: Array) -> tuple[Attempt, Array]:
+    """Finishes the attempt if that costs no more than its sweeps have. It also gives the cost, in sweeps."""
+    # A callback may run on a thread that has float64 turned off, so floats travel as 32-bit words.
+    leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, (system, attempt, wanted)))
+    forms, dtype = [(x.dtype, x.shape) for x in leaves], attempt.residual.dtype
+
+    def as_words(x: Array) -> Array:
+        return lax.bitcast_convert_type(x, jnp.uint32) if x.dtype.itemsize == 8 else x
+
+    def on_host(*words: Array) -> tuple[np.ndarray, np.int32]:
+        arrays = [
+            np.asarray(x).reshape(-1).view(dtype).reshape(shape) for x, (dtype, shape) in zip(words, forms)
+        ]
+        system, attempt, wanted = jax.tree.unflatten(structure, arrays)
+        with np.errstate(all="ignore"):
+            z, cost = _solve(system, attempt.residual, int(attempt.sweeps)) if wanted else (None, _NEVER)
+            z = np.zeros_like(attempt.residual) if z is None else z.astype(dtype)
+        return z.view(np.uint32).reshape(result.shape), np.int32(cost)
+
+    result = jax.ShapeDtypeStruct(attempt.residual.shape + (2,) * (dtype.itemsize == 8), jnp.uint32)
+    results = result, jax.ShapeDtypeStruct((), jnp.int32)
+    words, cost = jax.pure_callback(on_host, results, *map(as_words, leaves), vmap_method="sequential")
+    finished = attempt.finished(lax.bitcast_convert_type(words, dtype))
+    return jax.tree.map(lambda x, y: jnp.where(cost <= attempt.sweeps, x, y), finished, attempt), cost
+
+
+def _solve(system: Any, b: np.ndarray, sweeps: int) -> tuple[np.ndarray | None, int]:
+    """The system's leaves are NumPy arrays."""
+    from scipy import sparse
+
+    chain, size, discount = system.chain, len(b), float(system.discount)
+    pairs, successors, chances = chain.storage.outcomes()
+    weights = chances.astype(float) * (1 if chain.weights is None else chain.weights.take(pairs))
+    states = pairs // chain.num_actions
+    is_terminal = np.bincount(states, weights, size) == 0
+    kept = np.flatnonzero((weights != 0) & (successors != states))
+    kept = kept[np.argsort(states[kept], kind="stable")]
+    moves = sparse.csr_array(
+        (discount * weights[kept], successors[kept], starts_of(states[kept], size)), (size, size)
+    )
+    cost = factorisation_time(moves) / (_SWEEP + _SWEPT_ENTRY * listed_entries(chain.storage))
+    if cost > sweeps:
+        return None, math.ceil(min(cost, _NEVER))
+
+    exits, shrink = np.where(is_terminal, 1, system.exits).astype(float), discount * bool(system.deflated)
+    solve = factorise(moves, np.maximum(exits, _LEAST_EXIT) if system.deflated else exits)
+    if solve is None:
+        return None, _NEVER
+    anchor, diagonal = system.anchor_state, moves @ np.ones(size) + exits
+    z, left = np.zeros(size), b.astype(float)
+    # Deflation adds one column to the matrix, which shifts the solution or the right side by a known amount.
+    for _ in range(_REFINEMENTS if system.deflated else 1):
+        if system.transposed:
+            left[anchor] -= shrink * left.sum()
+            z += solve(left, "T")
+            left = b - (diagonal * z - moves.T @ z)
+            left[anchor] -= shrink * z.sum()
+        else:
+            step = solve(left)
+            z += step - shrink * step[anchor]
+            left = b - (diagonal * z - moves @ z) - shrink * z[anchor]
+    if not np.isfinite(z).all() or (system.deflated and np.abs(left).max() > np.abs(b).max() / 100):
+        return None, _NEVER
+    return z * (2 if system.lazy else 1), 0

@@ -1,0 +1,75 @@
+"""Telling a deep model from one that sweeps serve well, and listing its graph."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxmdp._core.compiling import compiled
+from jaxmdp._core.hardware import on_cpu
+from jaxmdp._core.tracing import is_abstract, is_traced, is_tracing
+from jaxmdp.models.ends import Kinds, Swept, pair_kinds
+from jaxmdp.models.graph import with_loops_ended
+from jaxmdp.models.listing import Listing, as_table
+from jaxmdp.models.mdp import MDP, with_storage
+from jaxmdp.planning.engine.choice import as_probabilities
+
+# Up to this size, a compiled solve is over before the host has listed the graph.
+_SMALL = 3000
+# A model is deep if a search from its ends is still going after this many sweeps.
+_DEPTH = 16
+# At a discount this far below 1, news fades before it has travelled far.
+_SHORT_SIGHTED = 0.02
+
+
+class Deep(NamedTuple):
+    """A concrete model, with its graph and the kinds of its pairs on the host."""
+
+    mdp: MDP
+    policy: Array | None
+    graph: Listing
+    kinds: Kinds
+
+
+def are_known(arguments: object) -> bool:
+    """Whether a call with these arguments runs at once, as under plain `grad`, so that Python sees its results."""
+    return not is_tracing() or not (is_traced(jax.device_put(0)) or is_abstract(arguments))
+
+
+def if_deep(mdp: MDP, policy: Array | None, undiscounted: bool) -> Deep | None:
+    """None unless the model is large, deep, sound, on a CPU, and can list its outcomes. Its numbers must be known."""
+    if mdp.num_states <= _SMALL or not on_cpu() or not (undiscounted or mdp.episodic):
+        return None
+    if is_traced((mdp, policy)):
+        mdp, policy = lax.stop_gradient((mdp, policy))
+    if not undiscounted and 1 - np.max(mdp.discount) > _SHORT_SIGHTED:
+        return None
+    storage = as_table(mdp.storage)
+    if storage is None:
+        return None
+    mdp = with_storage(mdp, storage)
+    is_deep, factors, kinds = _survey(mdp, policy, _DEPTH, undiscounted=undiscounted)
+    if not is_deep:
+        return None
+    graph = Listing.of(storage, np.asarray(factors), policy is not None)
+    return Deep(mdp, policy, graph, Kinds(*map(np.asarray, kinds)))
+
+
+@functools.partial(compiled, static_argnames="undiscounted")
+def _survey(
+    mdp: MDP, policy: Array | None, depth: Array, *, undiscounted: bool
+) -> tuple[Array, Array, Kinds]:
+    graph, kinds = Swept(mdp, policy), pair_kinds(mdp, policy)
+    ends = with_loops_ended(mdp).terminal | kinds.ending.any(1) if undiscounted else mdp.terminal
+
+    def extend(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        reached = carry[0] | graph.entering(carry[0]).any(1)
+        return reached, (reached != carry[0]).any(), carry[2] + 1
+
+    start = ends, jnp.bool_(True), jnp.int32(0)
+    is_deep = lax.while_loop(lambda carry: carry[1] & (carry[2] < depth), extend, start)[1]
+    factors = jnp.where(mdp.live, mdp.discounts * (1 if policy is None else as_probabilities(mdp, policy)), 0)
+    return is_deep & mdp.valid & (mdp.complements >= 0).all(), factors, kinds
