@@ -38,6 +38,7 @@ from jaxmdp.planning.finite_horizon import solve_finite_horizon
 from jaxmdp.planning.modified_policy_iteration import modified_policy_iteration
 from jaxmdp.planning.occupancy import occupancy, stationary_distribution
 from jaxmdp.planning.policy_iteration import policy_iteration
+from jaxmdp.planning.reach_probability import reach_probability
 from jaxmdp.planning.solution import Interrupted, Solution, SolveError, Status
 from jaxmdp.planning.solve import solve
 from jaxmdp.planning.to_table import to_table
@@ -86,6 +87,7 @@ __all__ = [
     "problems",
     "q_error",
     "q_learning",
+    "reach_probability",
     "rescaled_linear",
     "return_variance",
     "sarsa",

@@ -63,7 +63,7 @@ def storm(folder, meta):
     program, properties = stormpy.instantiate_constants(program, meta["constants"], properties)
     model, sound = stormpy.build_model(program, properties), stormpy.environments.sound()
     timing = timed(lambda: stormpy.model_checking(model, properties[0], environment=sound))
-    return timing.result[model.initial_states[0]], timing.warm
+    return float(timing.result[model.initial_states[0]]), timing.warm
 
 
 def model_checking(folder):

@@ -41,10 +41,15 @@ def backup(mdp: MDP, values: Array) -> Array:
     return mask_forbidden(mdp, mdp.rewards + discounted(mdp, values))
 
 
-def as_values(mdp: MDP, values: Any, argument: str) -> tuple[Array, Array]:
-    """Finite values `[S]` that are 0 in terminal states, and whether they were valid."""
+def as_values(mdp: MDP, values: Any, argument: str, dead_ends: bool = False) -> tuple[Array, Array]:
+    """Finite values `[S]` that are 0 in terminal states, and whether they were valid.
+
+    With `dead_ends`, -inf is read as 0.
+    """
     values = as_floats(by_label(values, argument, Axis("state", mdp.num_states, mdp.state_names)), argument)
     require_shape(values, argument, {"[S]": (mdp.num_states,), "[]": ()})
+    if dead_ends:
+        values = jnp.where(values == -jnp.inf, 0, values)
     return _check_values(mdp.names, values, mdp.terminal, mdp.discount)
 
 

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxmdp._core.inputs import as_count, as_number
 from jaxmdp._core.tracing import is_traced, stand_in
+from jaxmdp.models.graph import undiscounted
 from jaxmdp.models.mdp import MDP
 from jaxmdp.models.operators import prepare_for_planning
 from jaxmdp.planning.bellman import as_values
@@ -42,7 +43,9 @@ class Controls(NamedTuple):
     ) -> "Controls":
         start: Array | None = None
         if initial_values is not None:
-            start, start_valid = as_values(mdp, initial_values, "initial_values")
+            start, start_valid = as_values(
+                mdp, initial_values, "initial_values", undiscounted(mdp) is not False
+            )
             valid = valid, start_valid
         if tol is not None:
             tol = as_number(tol, "tol", lambda x: x > 0, "positive")

@@ -21,8 +21,10 @@ Evaluation = Literal["direct", "iterative", "krylov"] | None
 EVALUATIONS = ("direct", "iterative", "krylov", None)
 # Up to this many states, a dense factorisation is as quick as a call to the host.
 _SPARSE = 500
-# What the quickest sparse factorisation costs.
-_FIRST_SWEEPS = 16 * BLOCK
+# In sweeps: the first round, and what the quickest sparse factorisation costs.
+_FIRST_SWEEPS, _LEAST_COST = 4 * BLOCK, 16 * BLOCK
+# A factorisation may cost this many times the sweeps so far.
+_STAKE = 6
 
 
 def is_direct(num_states: int, evaluation: Evaluation) -> bool:
@@ -53,13 +55,21 @@ def solve_system(system: System, b: Array, goal: Goal, evaluation: Evaluation) -
 
 
 def _accelerate_or_factorise(system: System, start: Attempt, goal: Goal) -> Attempt:
-    """Sweeps until they have cost as much as a sparse factorisation would, which the host says when it is asked."""
+    """Sweeps in rounds that double, until a sparse factorisation is cheaper than those that are still needed."""
 
     def advance(carry: tuple[Attempt, Array]) -> tuple[Attempt, Array]:
-        attempt = accelerate(system, carry[0], goal.within(carry[1]))
+        before, cost = carry
+        attempt = accelerate(system, before, goal.within(jnp.maximum(2 * before.sweeps, _FIRST_SWEEPS)))
         size, target = system.size(attempt.residual), jnp.maximum(goal.residual, goal.loose_residual)
-        # Sweeps that are over half way there finish sooner by themselves.
-        slow = goal.is_open(system, attempt) & (size / system.size(start.residual) > target / size)
-        return when(slow, lambda _: try_factorising(system, attempt, slow), (attempt, 2 * attempt.sweeps))
+        rate = jnp.log(system.size(before.residual) / size) / (attempt.sweeps - before.sweeps).astype(
+            size.dtype
+        )
+        needed = jnp.log(size / target) / jnp.maximum(rate, 1e-9)
+        # The forecast may be wrong, so the sweeps so far limit what is staked on it.
+        budget = jnp.fmin(needed, (_STAKE * attempt.sweeps).astype(size.dtype)).astype(jnp.int32)
+        wanted = goal.is_open(system, attempt) & (budget >= cost)
+        return when(
+            wanted, lambda _: try_factorising(system, attempt, jnp.where(wanted, budget, 0)), (attempt, cost)
+        )
 
-    return lax.while_loop(lambda c: goal.is_open(system, c[0]), advance, (start, jnp.int32(_FIRST_SWEEPS)))[0]
+    return lax.while_loop(lambda c: goal.is_open(system, c[0]), advance, (start, jnp.int32(_LEAST_COST)))[0]

@@ -68,10 +68,10 @@ def factorise(moves: Any, exits: np.ndarray) -> Callable[..., np.ndarray] | None
     return factors.solve if (np.abs(factors.solve(exits) - 1) < 1e-2).all() else None
 
 
-def try_factorising(system: System, attempt: Attempt, wanted: Array) -> tuple[Attempt, Array]:
-    """Finishes the attempt if that costs no more than its sweeps have. It also gives the cost, in sweeps."""
+def try_factorising(system: System, attempt: Attempt, budget: Array) -> tuple[Attempt, Array]:
+    """Finishes the attempt if that costs no more than `budget` sweeps. It also gives the cost."""
     # A callback may run on a thread that has float64 turned off, so floats travel as 32-bit words.
-    leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, (system, attempt, wanted)))
+    leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, (system, attempt.residual, budget)))
     forms, dtype = [(x.dtype, x.shape) for x in leaves], attempt.residual.dtype
 
     def as_words(x: Array) -> Array:
@@ -81,20 +81,20 @@ def try_factorising(system: System, attempt: Attempt, wanted: Array) -> tuple[At
         arrays = [
             np.asarray(x).reshape(-1).view(dtype).reshape(shape) for x, (dtype, shape) in zip(words, forms)
         ]
-        system, attempt, wanted = jax.tree.unflatten(structure, arrays)
+        system, b, budget = jax.tree.unflatten(structure, arrays)
         with np.errstate(all="ignore"):
-            z, cost = _solve(system, attempt.residual, int(attempt.sweeps)) if wanted else (None, _NEVER)
-            z = np.zeros_like(attempt.residual) if z is None else z.astype(dtype)
+            z, cost = _solve(system, b, int(budget)) if budget else (None, _NEVER)
+            z = np.zeros_like(b) if z is None else z.astype(dtype)
         return z.view(np.uint32).reshape(result.shape), np.int32(cost)
 
     result = jax.ShapeDtypeStruct(attempt.residual.shape + (2,) * (dtype.itemsize == 8), jnp.uint32)
     results = result, jax.ShapeDtypeStruct((), jnp.int32)
     words, cost = jax.pure_callback(on_host, results, *map(as_words, leaves), vmap_method="sequential")
     finished = attempt.finished(lax.bitcast_convert_type(words, dtype))
-    return jax.tree.map(lambda x, y: jnp.where(cost <= attempt.sweeps, x, y), finished, attempt), cost
+    return jax.tree.map(lambda x, y: jnp.where(cost <= budget, x, y), finished, attempt), cost
 
 
-def _solve(system: Any, b: np.ndarray, sweeps: int) -> tuple[np.ndarray | None, int]:
+def _solve(system: Any, b: np.ndarray, budget: int) -> tuple[np.ndarray | None, int]:
     """The system's leaves are NumPy arrays."""
     from scipy import sparse
 
@@ -109,7 +109,7 @@ def _solve(system: Any, b: np.ndarray, sweeps: int) -> tuple[np.ndarray | None, 
         (discount * weights[kept], successors[kept], starts_of(states[kept], size)), (size, size)
     )
     cost = factorisation_time(moves) / (_SWEEP + _SWEPT_ENTRY * listed_entries(chain.storage))
-    if cost > sweeps:
+    if cost > budget:
         return None, math.ceil(min(cost, _NEVER))
 
     exits, shrink = np.where(is_terminal, 1, system.exits).astype(float), discount * bool(system.deflated)

@@ -1,6 +1,5 @@
 """Telling a deep model from one that sweeps serve well, and listing its graph."""
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -12,15 +11,14 @@ from jaxmdp._core.compiling import compiled
 from jaxmdp._core.hardware import on_cpu
 from jaxmdp._core.tracing import is_abstract, is_traced, is_tracing
 from jaxmdp.models.ends import Kinds, Swept, pair_kinds
-from jaxmdp.models.graph import with_loops_ended
 from jaxmdp.models.listing import Listing, as_table
 from jaxmdp.models.mdp import MDP, with_storage
 from jaxmdp.planning.engine.choice import as_probabilities
 
 # Up to this size, a compiled solve is over before the host has listed the graph.
 _SMALL = 3000
-# A model is deep if a search from its ends is still going after this many sweeps.
-_DEPTH = 16
+# A model is deep if a search backwards from a few of its states is still going after this many sweeps.
+_DEPTH, _SEEDS = 16, 4
 # At a discount this far below 1, news fades before it has travelled far.
 _SHORT_SIGHTED = 0.02
 
@@ -51,25 +49,27 @@ def if_deep(mdp: MDP, policy: Array | None, undiscounted: bool) -> Deep | None:
     if storage is None:
         return None
     mdp = with_storage(mdp, storage)
-    is_deep, factors, kinds = _survey(mdp, policy, _DEPTH, undiscounted=undiscounted)
+    is_deep, factors, kinds = _survey(mdp, policy, _DEPTH)
     if not is_deep:
         return None
     graph = Listing.of(storage, np.asarray(factors), policy is not None)
     return Deep(mdp, policy, graph, Kinds(*map(np.asarray, kinds)))
 
 
-@functools.partial(compiled, static_argnames="undiscounted")
-def _survey(
-    mdp: MDP, policy: Array | None, depth: Array, *, undiscounted: bool
-) -> tuple[Array, Array, Kinds]:
+@compiled
+def _survey(mdp: MDP, policy: Array | None, depth: Array) -> tuple[Array, Array, Kinds]:
     graph, kinds = Swept(mdp, policy), pair_kinds(mdp, policy)
-    ends = with_loops_ended(mdp).terminal | kinds.ending.any(1) if undiscounted else mdp.terminal
+    # The ends would be poor seeds: a risk of failure in each step puts every state next to one.
+    live = mdp.live.any(1)
+    counts = jnp.cumsum(live, dtype=jnp.int32)
+    spacing = counts[-1] // _SEEDS + 1
+    seeds = live & (counts % spacing == spacing // 2)
 
     def extend(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         reached = carry[0] | graph.entering(carry[0]).any(1)
         return reached, (reached != carry[0]).any(), carry[2] + 1
 
-    start = ends, jnp.bool_(True), jnp.int32(0)
+    start = seeds, jnp.bool_(True), jnp.int32(0)
     is_deep = lax.while_loop(lambda carry: carry[1] & (carry[2] < depth), extend, start)[1]
     factors = jnp.where(mdp.live, mdp.discounts * (1 if policy is None else as_probabilities(mdp, policy)), 0)
-    return is_deep & mdp.valid & (mdp.complements >= 0).all(), factors, kinds
+    return is_deep & live.any() & mdp.valid & (mdp.complements >= 0).all(), factors, kinds

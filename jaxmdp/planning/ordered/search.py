@@ -28,6 +28,8 @@ from jaxmdp.planning.ordered.layout import Layout, lay_out
 
 # The most passes over the model for its values, and for one error model.
 _PASSES, _ERROR_PASSES = 6, 3
+# A bound up to this many times the policy's own rounding is as tight as any method would make it.
+_INFLATION = 100
 
 
 class _Measured(NamedTuple):
@@ -61,7 +63,7 @@ def with_ordered_work(
         ends = find_ends(deep.graph, deep.kinds)
         model = ended(deep.mdp, Controls(), ends)[0]
         terminal, allowed = np.asarray(model.terminal), ends.kept | ends.dead[:, None]
-        if np.array_equal(terminal, deep.mdp.terminal):
+        if terminal.all() or np.array_equal(terminal, deep.mdp.terminal):
             return controls, ends
         kinds = deep.kinds._replace(
             allowed=allowed & deep.kinds.allowed, ending=(deep.kinds.ending & allowed) | terminal[:, None]
@@ -122,10 +124,10 @@ def _solve_total(
             continue
         errors = _errors(deep, blocks, found, taken, checked, floor)
         bound = np.inf if errors is None else float((errors + np.abs(found.remainder)).max())
-        # Tied actions that keep an episode going almost for ever inflate this bound. The ceiling does better.
-        is_tight = bound <= unit_roundoff(mdp.dtype) ** (1 / 3) * np.abs(found.values).max() + 1e-20
         is_final = floor <= rounding.min() or passes == last
-        if (tol is not None and bound <= 0.999 * tol) or (is_final and is_tight and passes < limit):
+        if (tol is not None and bound <= 0.999 * tol) or (
+            is_final and passes < limit and _is_tight(deep, blocks, found, taken, bound)
+        ):
             actions = None if deep.policy is not None else _actions(deep, waiting, taken)
             return Solved(found.values, found.remainder, errors, actions, np.int32(passes))
         if is_final:
@@ -133,6 +135,17 @@ def _solve_total(
         floor = 0.0 if tol is None or passes > 1 or errors is None else floor * tol / bound / 4
         tolerance = np.maximum(rounding, floor)
     return None if found.values is zeros or not np.isfinite(found.values).all() else found.values
+
+
+def _is_tight(deep: Deep, blocks: Blocks, found: _Measured, taken: np.ndarray, bound: float) -> bool:
+    """Tied actions that keep an episode going almost for ever inflate the bound. A ceiling then does better."""
+    if bound <= unit_roundoff(deep.mdp.dtype) ** (1 / 3) * np.abs(found.values).max() + 1e-20:
+        return True
+    layout = blocks.layout
+    paid = np.full_like(found.rounding, -np.inf)
+    paid.put(taken, found.rounding.take(taken))
+    own = blocks.solve(_by_row(layout, paid), paid.take(taken), np.zeros(len(taken)))
+    return own is not None and bound <= _INFLATION * own.max()
 
 
 def _errors(

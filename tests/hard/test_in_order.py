@@ -1,0 +1,34 @@
+"""The hard models, made to take the path of large and deep ones. `python -m tests.hard.test_in_order` draws more."""
+
+import collections
+import sys
+from unittest import mock
+
+import pytest
+
+from jaxmdp.planning.ordered import deep
+from tests.hard import checks
+from tests.hard.models import Setting
+
+SETTINGS = [Setting("sparse", 25, False, True), Setting("ragged", 128, True, True)]
+
+
+def run(setting, seeds):
+    """As `checks.run`."""
+    with mock.patch.multiple(deep, _SMALL=0, _DEPTH=0):
+        return list(checks.run(setting, seeds, ["solve", "evaluate"]))
+
+
+@pytest.mark.parametrize(
+    ("setting", "count"), [(SETTINGS[0], 40), (SETTINGS[1], 8)], ids=["float32", "float64"]
+)
+def test_hard_models_in_order(setting, count):
+    assert [details for _, verdict, details in run(setting, range(count)) if verdict != "right"] == []
+
+
+if __name__ == "__main__":
+    seeds = range(int(sys.argv[1]) if sys.argv[1:] else 1000)
+    results = [x for float64 in (False, True) for x in run(SETTINGS[0]._replace(float64=float64), seeds)]
+    print(*(f"{name} {verdict}: {details}" for name, verdict, details in results if details), sep="\n")
+    print(dict(collections.Counter(verdict for _, verdict, _ in results)))
+    sys.exit(any(verdict == "wrong" for _, verdict, _ in results))
