@@ -42,15 +42,20 @@ def backup(mdp: MDP, values: Array) -> Array:
     return mask_forbidden(mdp, mdp.rewards + discounted(mdp, values))
 
 
-def as_values(mdp: MDP, values: Any, argument: str, lowest: float = 0) -> tuple[Array, Array]:
-    """Values `[S]` that are 0 in terminal states, and whether they were valid: finite, or else equal to `lowest`."""
+def as_values(mdp: MDP, values: Any, argument: str, minus_inf: float = np.inf) -> tuple[Array, Array]:
+    """Values `[S]` that are 0 in terminal states, and whether they were valid.
+
+    They must be finite, unless `minus_inf` is given, as what to read -inf as.
+    """
     values = as_floats(by_label(values, argument, Axis("state", mdp.num_states, mdp.state_names)), argument)
     require_shape(values, argument, {"[S]": (mdp.num_states,), "[]": ()})
-    return _check_values(mdp.names, values, mdp.terminal, np.array(lowest, mdp.dtype))
+    return _check_values(mdp.names, values, mdp.terminal, np.array(minus_inf, mdp.dtype))
 
 
 @checked
-def _check_values(given: Array, terminal: Array, lowest: Array) -> tuple[Array, list[Fault]]:
-    values = jnp.where(terminal, 0, given.astype(lowest.dtype))
-    sound = jnp.isfinite(values) | (values == lowest)
-    return stand_in(values, sound, 0), [Fault(~sound, "The value given for {state} is {0}.", (values,))]
+def _check_values(given: Array, terminal: Array, minus_inf: Array) -> tuple[Array, list[Fault]]:
+    values = jnp.where(terminal, 0, given.astype(minus_inf.dtype))
+    lowest = (values == -jnp.inf) & (minus_inf < jnp.inf)
+    sound = jnp.isfinite(values) | lowest
+    faults = [Fault(~sound, "The value given for {state} is {0}.", (values,))]
+    return stand_in(jnp.where(lowest, minus_inf, values), sound, 0), faults

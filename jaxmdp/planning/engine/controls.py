@@ -10,11 +10,12 @@ from jax import Array
 
 from jaxmdp._core.inputs import as_count, as_number
 from jaxmdp._core.tracing import is_traced, stand_in
+from jaxmdp.models.graph import undiscounted
 from jaxmdp.models.mdp import MDP
 from jaxmdp.models.operators import prepare_for_planning
 from jaxmdp.planning.bellman import as_values
 from jaxmdp.planning.engine.choice import Choice
-from jaxmdp.planning.engine.outcome import first_of
+from jaxmdp.planning.engine.outcome import Solved, first_of
 from jaxmdp.planning.solution import Status
 
 
@@ -27,6 +28,7 @@ class Controls(NamedTuple):
     valid: Any = ()  # a pytree of flags, one for each check of traced input
     done: Any = 0  # the iterations that the start counts as
     rough: tuple[Array, Array] | None = None  # the values and iterations of a search to refine
+    solved: Solved | None = None  # the answer, if it was found in order
     refusal: Any = None  # set by `admit`: the status that the input earns before any work
 
     @classmethod
@@ -41,7 +43,9 @@ class Controls(NamedTuple):
     ) -> "Controls":
         start: Array | None = None
         if initial_values is not None:
-            start, start_valid = as_values(mdp, initial_values, "initial_values")
+            # An earlier solution at a discount of 1 may hold -inf for its dead ends.
+            minus_inf = math.inf if undiscounted(mdp) is False else 0
+            start, start_valid = as_values(mdp, initial_values, "initial_values", minus_inf)
             valid = valid, start_valid
         if tol is not None:
             tol = as_number(tol, "tol", lambda x: x > 0, "positive")
