@@ -26,14 +26,21 @@ GPU_UNSKIPPED = 2**24
 
 # The episodes that run side by side: a CPU wants them in its cache, and a GPU wants to be full.
 CPU_EPISODES, GPU_EPISODES = 2**13, 2**20
-# A CPU runs this many seeds at a time, so that their tables and noise stay in its cache. With fewer than the
-# second number, a thread costs more than it saves.
-CPU_SEEDS, SEEDS_FOR_A_THREAD = 128, 32
-# The steps whose noise is drawn at once, and the most noise for all seeds together.
-CPU_STEPS, GPU_STEPS, KERNEL_STEPS, MOST_NOISE = 32, 256, 4096, 2**25
+# A CPU runs this many seeds at a time, so that their tables and noise stay in its cache. Up to the second number,
+# it is faster to run each alone, in a native loop.
+CPU_SEEDS, SEEDS_ALONE = 128, 32
+# A learning step takes apart the arrays that have at most this many entries. A wider row is faster whole.
+UNROLLED_ENTRIES = 32
+# The steps whose noise is drawn at once, and the most numbers in it for all seeds together.
+CPU_STEPS, ALONE_STEPS, GPU_STEPS, KERNEL_STEPS, MOST_NOISE = 32, 512, 256, 4096, 2**27
 # Mosaic GPU needs Hopper or Blackwell. A block there may have this much shared memory, less Mosaic's own share.
 COMPUTE_CAPABILITIES, SHARED_MEMORY_BYTES = ("9.", "10."), 220 * 1024
 
 
 def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
+
+
+def chunk_steps(way: str) -> int:
+    """For a block of seeds that runs "alone", in the "kernel" or in the "scan"."""
+    return {"alone": ALONE_STEPS, "kernel": KERNEL_STEPS}.get(way, CPU_STEPS if on_cpu() else GPU_STEPS)

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 from jax import Array, lax
+from jax.experimental.xla_metadata import set_xla_metadata
 
 from jaxmdp._core.hardware import on_cpu
 
@@ -44,3 +45,36 @@ def unfused(x: T) -> T:
     a gather a layout that it must then copy.
     """
     return lax.optimization_barrier(x)
+
+
+def native_while(
+    goes_on: Callable[..., Array], turn: Callable[..., T], shared: Any, start: T, count: Array
+) -> T:
+    """At most `count` turns of `turn(shared, index, carry)`, compiled for a CPU into one function.
+
+    In JAX 0.10 to 0.12, XLA does that by itself only if a turn touches under 1 kB, and otherwise dispatches each
+    operation, at a tenth of the speed. The turn must hold scalar operations alone, so `vmap` must not reach it. The
+    arguments must be arrays of numbers, none of them empty.
+    """
+
+    @jax.jit
+    def loop(shared: Any, start: T, count: Array) -> T:
+        # JAX 0.10 aborts the process if such a function ignores an argument, so the first index reads them all.
+        touched = sum(x[(0,) * x.ndim].astype(np.int32) for x in jax.tree.leaves((shared, start)))
+        return counted_while(goes_on, turn, shared, start, count, lax.select(count < 0, touched, np.int32(0)))
+
+    # The mark lands on the call that made these results.
+    return set_xla_metadata(
+        loop(shared, start, unfused(count)), xla_cpu_small_call="true", inlineable="false"
+    )
+
+
+def counted_while(
+    goes_on: Callable[..., Array], turn: Callable[..., T], shared: Any, start: T, count: Array, first: Any = 0
+) -> T:
+    """The same loop, left to XLA. It also stops unless `goes_on(shared, carry)`."""
+    return lax.while_loop(
+        lambda at: (at[0] < count) & goes_on(shared, at[1]),
+        lambda at: (at[0] + 1, turn(shared, *at)),
+        (lax.convert_element_type(first, np.int32), start),
+    )[1]

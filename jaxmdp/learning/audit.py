@@ -4,6 +4,7 @@ The check uses made-up numbers. The user's may be traced, or may hide a fault, a
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -12,83 +13,100 @@ import numpy as np
 from jax import Array, lax
 
 from jaxmdp._core.compiling import compiled
-from jaxmdp._core.indexing import take
+from jaxmdp._core.indexing import MAX_INT32
 from jaxmdp.learning import kernel
+from jaxmdp.learning.agents.tabular import Learner
 from jaxmdp.learning.exploration import Behaviour
-from jaxmdp.learning.step import Agent, Learner
+from jaxmdp.learning.process import Carry, Process
+from jaxmdp.learning.stepping import Seeds, draw_noise, program_of, scan_steps, shapes_of
 from jaxmdp.models.categorical import AliasTable
 
-# The seeds fill several blocks and leave the last one short. Two learners run side by side, as in a sweep.
-_STEPS, _SEEDS, _LEARNERS = 256, 3 * kernel.WARPS + 1, 2
+# The seeds fill several blocks and leave the last one short. Two processes run side by side, as in a sweep.
+_STEPS, _SEEDS, _PROCESSES = 256, 3 * kernel.WARPS + 1, 2
 # Two compilers may round one step differently by a few last bits, and no more.
 _TOLERANCE = 1e-5
 
 
-def disagreement(learner: Learner, agent: Agent) -> str | None:
+def disagreement(process: Process, carry: Carry) -> str | None:
     """How the kernel differs from the scan, if it does. Only the shapes of the arguments count."""
-    wrong = np.asarray(compare(*made_up_trials(learner, agent))).any(0)
+    wrong = np.asarray(compare(*made_up_trials(process, carry))).any(0)
     if not wrong.any():
         return None
     step, field = np.argwhere(wrong)[0]
-    return f"its {Agent._fields[field]} differs from the scan's at step {step + 1} of a trial run"
+    name = jax.tree_util.keystr(jax.tree.leaves_with_path(carry)[field][0], simple=True, separator=".")
+    return f"its {name} differs from the scan's at step {step + 1} of a trial run"
 
 
 @compiled
 @jax.vmap
-def compare(learner: Learner, start: Agent, key: tuple[Array, Array]) -> Array:
-    """Bool `[steps, fields]`: where n steps of the kernel differ from n - 1 of them and one of the scan.
+def compare(process: Process, seeds: Seeds) -> Array:
+    """Bool `[steps, arrays]`: where n steps of the kernel differ from n - 1 of them and one of the scan.
 
     Each comparison covers one step from the same tables, so a tie that breaks the other way spoils no other.
     """
-    steps = jnp.arange(_STEPS, dtype=jnp.int32)
-    noise = jax.vmap(jax.vmap(learner.noise, (0, None)), (None, 0))(key, steps)
-
-    def one_more(before: Agent, step: Array) -> tuple[Agent, Array]:
-        found = kernel.kernel_steps(learner, start, noise, step + 1)
-        expected = jax.vmap(learner.step)(before, jax.tree.map(lambda x: take(x, step), noise))
-        return found, jax.vmap(_differences, (None, 0, 0))(learner, found, expected).any(0)
-
-    return lax.scan(one_more, start, steps)[1]
-
-
-def _differences(learner: Learner, found: Agent, expected: Agent) -> Array:
-    row = learner.acting_row(expected.q, expected.state)
-    tied = _agree(take(row, found.action), take(row, expected.action)) & (found.action < len(row))
-    greedy = not isinstance(learner.exploration, Behaviour)
-    found = found._replace(action=jnp.where(tied & greedy, expected.action, found.action))
-    # A remainder is the last bits of its total, so only their sum can be compared.
-    found, expected = (
-        x._replace(collected_remainder=x.collected + x.collected_remainder) for x in (found, expected)
+    program = program_of(process, shapes_of(seeds.carry, 1))
+    constants, (start, structure) = (
+        program.constants((process, jnp.int32(MAX_INT32))),
+        jax.tree.flatten(seeds.carry),
     )
-    return ~jnp.array([x is None or y is None or _agree(x, y).all() for x, y in zip(found, expected)])
+    noise = draw_noise(program, constants, seeds, _STEPS)
+
+    def one_more(before: list[Array], step: Array) -> tuple[list[Array], Array]:
+        found = kernel.kernel_steps(program, constants, start, noise, step + 1)
+        drawn = [lax.dynamic_slice_in_dim(x, step, 1) for x in noise]
+        expected = scan_steps(program, constants, before, drawn, jnp.int32(1))
+        return found, jax.vmap(_differences)(*map(structure.unflatten, (found, expected))).any(0)
+
+    return lax.scan(one_more, start, jnp.arange(_STEPS, dtype=jnp.int32))[1]
 
 
-def _agree(x: Array, y: Array) -> Array:
-    if not jnp.issubdtype(x.dtype, jnp.floating):
-        return x == y
-    return jnp.isclose(x, y, _TOLERANCE, _TOLERANCE, equal_nan=True)
+def _differences(found: Carry, expected: Carry) -> Array:
+    found, expected = map(_with_whole_totals, (found, expected))
+    pairs = list(zip(jax.tree.leaves(found), jax.tree.leaves(expected)))
+    floats = [(x, y) for x, y in pairs if jnp.issubdtype(x.dtype, jnp.floating)]
+    rounded = functools.reduce(jnp.logical_or, (~jnp.array_equal(x, y, equal_nan=True) for x, y in floats))
+
+    def agree(x: Array, y: Array) -> Array:
+        if jnp.issubdtype(x.dtype, jnp.floating):
+            return jnp.isclose(x, y, _TOLERANCE, _TOLERANCE, equal_nan=True).all()
+        # A last bit can break a tie, and so change the next action. It is compared in the steps that round alike.
+        return (x == y).all() | (rounded & (x is found.action))
+
+    return ~jnp.array([agree(x, y) for x, y in pairs])
 
 
-def made_up_trials(learner: Learner, agent: Agent) -> tuple[Learner, Agent, Any]:
+def _with_whole_totals(carry: Carry) -> Carry:
+    """A remainder is the last bits of its total, so only their sum can be compared."""
+    episodes = carry.episodes
+    if episodes is not None:
+        episodes = episodes._replace(reward_remainder=episodes.reward + episodes.reward_remainder)
+    return carry._replace(collected_remainder=carry.collected + carry.collected_remainder, episodes=episodes)
+
+
+def made_up_trials(process: Process, carry: Carry) -> tuple[Process, Seeds]:
     """The arguments of `compare`."""
     rng = np.random.default_rng(0)
-    trials = [_made_up_trial(rng, learner, agent) for _ in range(_LEARNERS)]
+    trials = [_made_up_trial(rng, process, carry) for _ in range(_PROCESSES)]
     return jax.tree.map(lambda *xs: np.stack(xs), *trials)
 
 
-def _made_up_trial(rng: np.random.Generator, learner: Learner, agent: Agent) -> tuple[Learner, Agent, Any]:
-    num_states = agent.q.shape[0] // learner.rule.num_tables
-    follows_policy = isinstance(learner.exploration, Behaviour)
-    # A table of state values does not say how many actions there are, and action 0 always exists.
-    num_actions = agent.q.shape[1]
-    exploration = _made_up(rng, learner.exploration, num_actions)
-    learner = dataclasses.replace(_made_up(rng, learner, num_states), exploration=exploration)
+def _made_up_trial(rng: np.random.Generator, process: Process, carry: Carry) -> tuple[Process, Seeds]:
+    num_states, num_actions = process.shape
+    made_up = _made_up(rng, process, num_states)
+    # The agent's integers may be actions. A forbidden one would end the trial.
+    forbidden = jax.tree.map(np.zeros_like, made_up.forbidden)
+    made_up = dataclasses.replace(
+        made_up, agent=_made_up(rng, process.agent, num_actions), forbidden=forbidden
+    )
 
-    seeds = jax.tree.map(lambda x: jax.ShapeDtypeStruct((_SEEDS, *x.shape), x.dtype), agent)
-    agents = _made_up(rng, seeds, num_states)._replace(action=np.zeros(_SEEDS, np.int32))
-    if num_actions > 1 and not follows_policy:
-        agents.q.reshape(_SEEDS, -1, num_states, num_actions)[:, :, ::2, -1] = -np.inf
-    return learner, agents, tuple(rng.integers(2**32, size=(2, _SEEDS), dtype=np.uint32))
+    carry = jax.tree.map(lambda x: jax.ShapeDtypeStruct((_SEEDS, *x.shape), x.dtype), carry)
+    zeros, memory = np.zeros(_SEEDS, np.int32), _made_up(rng, carry.memory, num_actions)
+    agent = process.agent
+    if isinstance(agent, Learner) and num_actions > 1 and not isinstance(agent.exploration, Behaviour):
+        memory.q.reshape(_SEEDS, -1, num_states, num_actions)[:, :, ::2, -1] = -np.inf
+    carry = _made_up(rng, carry, num_states)._replace(memory=memory, action=zeros)
+    keys: Any = rng.integers(2**32, size=(_SEEDS, 2), dtype=np.uint32)
+    return made_up, Seeds(keys, zeros, carry)  # type: ignore[arg-type]
 
 
 def _made_up(rng: np.random.Generator, shapes: Any, num_indices: int) -> Any:

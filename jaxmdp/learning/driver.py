@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmdp._core import hardware
 from jaxmdp._core.compiling import compiled
 from jaxmdp._core.floats import in_float64
 from jaxmdp._core.hardware import on_cpu
 from jaxmdp._core.memory import cores
 from jaxmdp._core.progress import in_segments, progress_bar
-from jaxmdp._core.tracing import is_traced
+from jaxmdp._core.tracing import is_traced, is_tracing
+from jaxmdp.learning.derivatives import advance_differentiably
 from jaxmdp.learning.loop import Plan, Run, advance, pad_seeds
 
 _SEGMENT_SECONDS = 0.25
@@ -24,32 +24,43 @@ _SEGMENT_SECONDS = 0.25
 _FIRST_UPDATES, _FIRST_ENTRIES = 2**20, 2**28
 
 
-def drive(plan: Plan, run: Run, num_steps: int, *, path: str, sharding: Any, progress: bool) -> Run:
+def drive(plan: Plan, run: Run, count: int, *, path: str, sharding: Any, progress: bool) -> Run:
+    """Takes `count` steps, or episodes if the run keeps those."""
+    if is_traced((plan, run)):
+        return advance_differentiably(plan, run, count, path, sharding)
     segment = functools.partial(advance, plan, path=path, sharding=sharding)
-    shape = run.state.steps.shape
-    num_seeds, entries = max(math.prod(shape), 1), max(run.state.agent.q.size, 1)
-    length = max(1, min(_FIRST_UPDATES // num_seeds, _FIRST_ENTRIES // entries))
+    shape, carry = run.shape, run.seeds.carry
+    num_seeds, by_episode = max(math.prod(shape), 1), carry.episodes is not None
+    entries = max(sum(x.size for x in jax.tree.leaves(carry.memory)), 1)
+    length = 1 if by_episode else max(1, min(_FIRST_UPDATES // num_seeds, _FIRST_ENTRIES // entries))
     # XLA runs a sequential loop on one core, so each core gets some of the seeds and a call of its own.
-    shares = num_seeds // hardware.SEEDS_FOR_A_THREAD if on_cpu() and sharding is None else 1
-    num_parts = min(cores(), shares) if shares > 1 else 1
-    if (num_parts == 1 and num_steps <= length and not progress) or is_traced((plan, run)):
-        return segment(run, np.int32(0), np.int32(num_steps))
+    threads = num_seeds > 1 and on_cpu() and sharding is None
+    num_parts = min(cores(), num_seeds) if threads else 1
+    if (num_parts == 1 and count <= length and not progress) or is_tracing():
+        return segment(run, np.int32(0), np.int32(count))
 
     parts = _split(run, num_parts) if num_parts > 1 else [run]
-    if num_parts > 1 or not num_steps:
+    if num_parts > 1 or not count:
         # This compiles once for all threads, and makes any record of step 0.
         parts = [segment(part, np.int32(0), np.int32(0)) for part in parts]
 
-    with ThreadPoolExecutor(len(parts)) as pool, progress_bar(progress, "steps", num_steps) as show:
+    unit = "episodes" if by_episode else "steps"
+    with ThreadPoolExecutor(len(parts)) as pool, progress_bar(progress, unit, count) as show:
 
-        def take_segment(done: int, length: int) -> int:
+        def take_segment(done: int, length: int) -> int | None:
             work = functools.partial(_wait_for, segment, in_float64(), done, done + length)
             parts[:] = pool.map(work, parts) if len(parts) > 1 else map(work, parts)
             show(done + length)
-            return done + length
+            return None if any(_fell_short(part, done + length) for part in parts) else done + length
 
-        in_segments(take_segment, num_steps, length, _SEGMENT_SECONDS)
+        in_segments(take_segment, count, length, _SEGMENT_SECONDS)
     return _join(parts, shape) if num_parts > 1 else parts[0]
+
+
+def _fell_short(run: Run, count: int) -> bool:
+    """Whether a seed failed before the end of these episodes. The call will raise, so the rest need not go on."""
+    episodes = run.seeds.carry.episodes
+    return episodes is not None and bool((episodes.finished < count).any())
 
 
 def _wait_for(segment: Callable[..., Run], x64: bool, begin: int, end: int, run: Run) -> Run:
@@ -60,8 +71,8 @@ def _wait_for(segment: Callable[..., Run], x64: bool, begin: int, end: int, run:
 
 @functools.partial(compiled, static_argnums=1)
 def _split(run: Run, num_parts: int) -> list[Run]:
-    steps = run.state.steps
-    flat = jax.tree.map(lambda x: pad_seeds(x.reshape(steps.size, *x.shape[steps.ndim :]), num_parts), run)
+    count, rank = math.prod(run.shape), len(run.shape)
+    flat = jax.tree.map(lambda x: pad_seeds(x.reshape(count, *x.shape[rank:]), num_parts), run)
     return [jax.tree.map(lambda x, i=i: jnp.split(x, num_parts)[i], flat) for i in range(num_parts)]
 
 

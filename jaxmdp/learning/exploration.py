@@ -1,7 +1,7 @@
 """How a learner chooses its actions.
 
-Each kind has three methods. `draw` turns a step's random word into all that needs no Q-values, outside the
-sequential loop. `act` and `probabilities` then read a row of Q-values, which is `-inf` where forbidden.
+Each kind has a `schedule` for its strength. `draw` turns that and a random word into all that needs no Q-values.
+`act` and `probabilities` then read a row of Q-values, which is `-inf` where forbidden.
 """
 
 import dataclasses
@@ -39,24 +39,26 @@ def _draw_in_proportion(weights: Array, draw: Array) -> Array:
 class EpsilonGreedy:
     epsilon: Any
 
+    @property
+    def schedule(self) -> Any:
+        return self.epsilon
+
     def faults(self, step: Array, dtype: Any) -> list[Fault]:
         value = value_at(self.epsilon, step, dtype)
         message = "exploration is a chance, from 0 to 1, but it is {0}."
         return [Fault(~((value >= 0) & (value <= 1)), message, (value,))]
 
-    def draw(self, bits: Array, step: Array, seed: Array, dtype: Any) -> Any:
-        epsilon = refuse_derivative(value_at(self.epsilon, step, dtype), "exploration")
-        # One float saves memory traffic: it picks the action, and is lowered by 1 if the step explores.
-        choice = uniform(scramble(bits), jnp.float32)
-        return jnp.where(uniform(bits, dtype) < epsilon, choice - 1, choice), epsilon
+    def draw(self, bits: Array, strength: Array, seed: Array | None) -> Any:
+        epsilon = refuse_derivative(strength, "exploration")
+        return uniform(bits, epsilon.dtype) < epsilon, uniform(scramble(bits), jnp.float32), epsilon
 
     def act(self, drawn: Any, state: Array, row: Array) -> Array:
-        explore = drawn[0] < 0
+        explore, choice, _ = drawn
         candidates = row >= jnp.where(explore, jnp.finfo(row.dtype).min, row.max())
-        return _draw_in_proportion(candidates.astype(jnp.int32), jnp.where(explore, drawn[0] + 1, drawn[0]))
+        return _draw_in_proportion(candidates.astype(jnp.int32), choice)
 
     def probabilities(self, drawn: Any, state: Array, row: Array) -> Array:
-        epsilon = drawn[1]
+        epsilon = drawn[2]
         allowed, best = (row > -jnp.inf).astype(row.dtype), (row == row.max()).astype(row.dtype)
         return allowed * (epsilon / allowed.sum()) + best * ((1 - epsilon) / best.sum())
 
@@ -65,15 +67,19 @@ class EpsilonGreedy:
 class Boltzmann:
     temperature: Any
 
+    @property
+    def schedule(self) -> Any:
+        return self.temperature
+
     def faults(self, step: Array, dtype: Any) -> list[Fault]:
         value = value_at(self.temperature, step, dtype)
         message = "The temperature must be finite and at least 0, but it is {0}."
         return [Fault(~((value >= 0) & (value < jnp.inf)), message, (value,))]
 
-    def draw(self, bits: Array, step: Array, seed: Array, dtype: Any) -> Any:
-        temperature = refuse_derivative(value_at(self.temperature, step, dtype), "exploration")
+    def draw(self, bits: Array, strength: Array, seed: Array | None) -> Any:
+        temperature = refuse_derivative(strength, "exploration")
         # The floor makes a temperature of 0 greedy, where an infinite factor would give NaN.
-        return uniform(bits, dtype), 1 / jnp.maximum(temperature, 1e-30)
+        return uniform(bits, temperature.dtype), 1 / jnp.maximum(temperature, 1e-30)
 
     def act(self, drawn: Any, state: Array, row: Array) -> Array:
         return _draw_in_proportion(self._weights(drawn, row), drawn[0])
@@ -94,11 +100,15 @@ class Behaviour:
     valid: Any = np.True_
     sampler: PolicySampler | None = None
 
+    @property
+    def schedule(self) -> Any:
+        return 0.0
+
     def faults(self, step: Array, dtype: Any) -> list[Fault]:
         return []
 
-    def draw(self, bits: Array, step: Array, seed: Array, dtype: Any) -> Any:
-        return (bits, seed) if self.valid.ndim else (bits,)
+    def draw(self, bits: Array, strength: Array, seed: Array | None) -> Any:
+        return (bits,) if seed is None else (bits, seed)
 
     def act(self, drawn: Any, state: Array, row: Array) -> Array:
         assert self.sampler is not None
@@ -152,3 +162,8 @@ def ignores_q_values(exploration: Exploration) -> bool:
     if isinstance(exploration, EpsilonGreedy):
         return isinstance(exploration.epsilon, float) and exploration.epsilon == 1
     return isinstance(exploration, Behaviour)
+
+
+def policy_validity(exploration: Exploration) -> Any:
+    """One flag, or one for each seed's own policy."""
+    return exploration.valid if isinstance(exploration, Behaviour) else np.True_

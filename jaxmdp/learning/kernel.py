@@ -1,11 +1,12 @@
-"""The learning step inside one Mosaic GPU kernel: a warp for each seed, with its tables in shared memory.
+"""An agent's step inside one Mosaic GPU kernel: a warp for each seed, with its memory in the GPU's shared memory.
 
-The kernel holds no logic of its own. It runs the jaxpr of `Learner.step`, entry by entry.
+The kernel holds no logic of its own. It runs the step's `Program`, entry by entry.
 """
 
 import dataclasses
 import itertools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,125 +18,173 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxmdp._core import hardware
 from jaxmdp._core.floats import in_float64
-from jaxmdp.learning import unroll
-from jaxmdp.learning.step import Agent, Learner
-from jaxmdp.learning.unroll import Table
+from jaxmdp._core.jaxprs import needed
+from jaxmdp.learning.process import Carry, Process
+from jaxmdp.learning.rewriting.entries import ARITHMETIC, convert
+from jaxmdp.learning.rewriting.program import Program
+from jaxmdp.learning.rewriting.tables import Writes
+from jaxmdp.learning.rewriting.unroll import Unroller
+from jaxmdp.learning.stepping import program_of
 
 WARPS = 4
 # The 128 threads of a block copy this many words at a time.
 _COPY_WIDTH = 512
 _WORDS = np.dtype(np.float32), np.dtype(np.int32)
+# How a `Program` reads a few entries of an array.
+_READING = {"dynamic_slice", "reshape", "squeeze", "slice", "unstack"}
+
+
+def _word(dtype: Any) -> np.dtype:
+    return _WORDS[not jnp.issubdtype(dtype, jnp.floating)]
 
 
 @dataclasses.dataclass(frozen=True)
-class Program:
-    """The step of one seed. Its inputs are what the seeds share, then the agent, then the noise."""
+class Table:
+    """An array that stays in memory: a slice of a flat reference, which is updated in place."""
 
-    jaxpr: Any
-    shared: list[Any]
-    agent: list[Any]  # shapes
+    ref: Any
+    start: Any
+    shape: tuple[int, ...]
+    dtype: Any
 
-    @classmethod
-    def of(cls, learner: Learner, agent: Agent) -> "Program":
-        noise = jax.eval_shape(Learner.noise, learner, (np.uint32(0),) * 2, np.int32(0))
-        closed = jax.make_jaxpr(type(learner).step)(learner, agent, noise)
-        return cls(closed.jaxpr, [*closed.consts, *jax.tree.leaves(learner)], jax.tree.leaves(agent))
+    def load(self, index: Any) -> Any:
+        return convert(self.ref[self.start + index], self.dtype)
 
-    @property
-    def variables(self) -> list[Any]:
-        return [*self.jaxpr.constvars, *self.jaxpr.invars]
+    def store(self, index: Any, value: Any) -> None:
+        self.ref[self.start + index] = convert(value, self.ref.dtype)
+
+    def read(self, place: Sequence[Any]) -> Any:
+        return self.load(self.index(place))
+
+    def reshape(self, shape: tuple[int, ...]) -> "Table":
+        return dataclasses.replace(self, shape=shape)
+
+    def index(self, place: Sequence[Any]) -> Any:
+        return sum(
+            (i * np.int32(math.prod(self.shape[axis + 1 :])) for axis, i in enumerate(place)), np.int32(0)
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Where a seed's carry lies: its arrays side by side, in words of two types."""
+
+    program: Program
+    arrays: list[Any]  # shapes
 
     def fields(self, word: np.dtype) -> list[int]:
-        """The agent's leaves that are packed side by side in words of this type."""
-        return [i for i, leaf in enumerate(self.agent) if leaf.dtype == word]
+        return [i for i, array in enumerate(self.arrays) if _word(array.dtype) == word]
 
     def width(self, word: np.dtype) -> int:
         """The words of each seed, rounded up so that a block's are whole copies."""
-        needed, unit = sum(self.agent[i].size for i in self.fields(word)), _COPY_WIDTH // WARPS
-        return -(-needed // unit) * unit
+        used, unit = sum(self.arrays[i].size for i in self.fields(word)), _COPY_WIDTH // WARPS
+        return -(-used // unit) * unit
 
-    def run_seed(self, memory: Any, slot: Any, inputs: dict[int, Any], first: Any, count: Any) -> None:
-        """Takes `count` steps on the tables at `slot` of `memory`, with the noise from `first` on.
+    def run_seed(self, memory: Any, slot: Any, inputs: tuple[Any, Any], first: Any, count: Any) -> None:
+        """Takes `count` steps on the carry at `slot` of `memory`, with the noise from step `first` on.
 
-        `inputs` holds a flat reference for each variable that is read and is not the agent's.
+        `inputs` holds a flat reference for each constant that is read, and one for each part of the noise.
         """
-        variables, places = self.variables, {}
+        jaxpr, tables = self.program.in_turn, {}
         for ref, word in zip(memory, _WORDS):
-            offsets = itertools.accumulate((self.agent[i].size for i in self.fields(word)), initial=0)
+            offsets = itertools.accumulate((self.arrays[i].size for i in self.fields(word)), initial=0)
             for i, offset in zip(self.fields(word), offsets):
-                places[i] = Table(ref, slot * self.width(word) + offset, word)
-        registers = [i for i, leaf in enumerate(self.agent) if not leaf.shape]
+                array = self.arrays[i]
+                tables[i] = Table(ref, slot * self.width(word) + offset, array.shape, array.dtype)
 
-        def read(position: int, start: Any) -> Any:
-            if position not in inputs:
-                return None
-            table = Table(inputs[position], start, variables[position].aval.dtype)
-            return table if variables[position].aval.shape else [table.load(0)]
+        def read(ref: Any, step: Any, aval: Any) -> Any:
+            table = Table(ref, step * aval.size, aval.shape, aval.dtype)
+            return table if aval.shape or ref is None else table.load(0)
 
-        shared = [read(position, np.int32(0)) for position in range(len(self.shared))]
+        constants = [read(ref, np.int32(0), atom.aval) for ref, atom in zip(inputs[0], jaxpr.invars)]
+        drawn = jaxpr.invars[len(constants) + len(tables) :]
 
-        def step(index: Any, carried: dict[int, Any]) -> dict[int, Any]:
-            agent = [[carried[i]] if i in carried else places[i] for i in range(len(self.agent))]
-            noise = [read(p, first + index) for p in range(len(shared) + len(agent), len(variables))]
-            results = unroll.run(self.jaxpr, [*shared, *agent, *noise])
-            return {i: jnp.asarray(results[i][0]) for i in registers}
+        def step(index: Any, scalars: dict[int, Any]) -> dict[int, Any]:
+            noise = [read(ref, first + index, atom.aval) for ref, atom in zip(inputs[1], drawn)]
+            carry = [
+                convert(scalars[i], table.dtype) if i in scalars else table
+                for i, table in sorted(tables.items())
+            ]
+            flat = Unroller(self.program.width).step(jaxpr, [*constants, *carry, *noise], range(0))
+            results = self.program.as_results(flat)
+            for i in sorted(tables.keys() - scalars.keys()):
+                for place, value in results[i].items:
+                    tables[i].store(tables[i].index(place), value)
+            return {i: jnp.asarray(convert(results[i], x.dtype)) for i, x in scalars.items()}
 
-        carried = lax.fori_loop(np.int32(0), count, step, {i: places[i].load(0) for i in registers})
-        for i, value in carried.items():
-            places[i].store(0, value)
+        scalars = {
+            i: convert(table.load(0), _word(table.dtype)) for i, table in tables.items() if not table.shape
+        }
+        for i, value in lax.fori_loop(np.int32(0), count, step, scalars).items():
+            tables[i].store(0, value)
 
 
-def obstacle(learner: Learner, agent: Agent) -> str | None:
-    """What keeps the kernel from running this learner, if anything does. `agent` is one seed's shapes."""
-    if type(learner) is not Learner:
-        return "it takes one transition a step"
+def obstacle(process: Process, carry: Carry) -> str | None:
+    """What keeps the kernel from running this process, if anything does. `carry` is one seed's shapes."""
     if in_float64():
         return "it works in float32, and float64 is enabled"
-    program = Program.of(learner, agent)
-    needed = WARPS * sum(program.width(word) * word.itemsize for word in _WORDS)
-    if needed > hardware.SHARED_MEMORY_BYTES:
-        return f"the tables of {WARPS} seeds take {needed:,} bytes, which is too much for shared memory"
-    tables = [v for v, leaf in zip(program.variables[len(program.shared) :], program.agent) if leaf.shape]
-    return unroll.obstacle(program.jaxpr, unroll.ARITHMETIC, tables)
+    program = program_of(process, carry)
+    layout, jaxpr = Layout(program, jax.tree.leaves(carry)), program.in_turn
+    used = WARPS * sum(layout.width(word) * word.itemsize for word in _WORDS)
+    if used > hardware.SHARED_MEMORY_BYTES:
+        return f"the tables of {WARPS} seeds take {used:,} bytes, which is too much for shared memory"
+    if any(x.shape and not isinstance(result, Writes) for x, result in zip(layout.arrays, program.results)):
+        return "it takes one transition a step, and changes a few entries of each array"
+    for equation in jaxpr.eqns:
+        name, sizes = equation.primitive.name, [atom.aval.size for atom in equation.outvars]
+        if name not in ARITHMETIC | _READING:
+            return f"it lacks the operation {equation.params.get('name', name)}"
+        if max(sizes) > program.width and name != "reshape":
+            return f"it cannot apply {name} to more than {program.width} entries"
+    for variable in _variables_read(jaxpr):
+        if variable.aval.dtype not in (bool, np.uint32, *_WORDS):
+            return f"it has no {variable.aval.dtype}"
+    return None
 
 
-def kernel_steps(learner: Learner, agents: Agent, noise: Any, count: Array) -> Agent:
+def _variables_read(jaxpr: Any) -> set[Any]:
+    return needed(jaxpr, look_inside=False)[1]
+
+
+def kernel_steps(
+    program: Program, constants: list[Array], arrays: list[Array], noise: list[Array], count: Array
+) -> list[Array]:
     """The same as `scan_steps`."""
-    leaves, structure = jax.tree.flatten(agents)
-    num_seeds, chunk = len(leaves[0]), len(noise.transition)
+    arrays, num_seeds, chunk = list(arrays), len(arrays[0]), len(noise[0]) if noise else 0
     if not num_seeds:
-        return agents
-    program = Program.of(learner, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), agents))
+        return arrays
+    layout = Layout(program, [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in arrays])
 
     def pack(word: np.dtype) -> Array:
-        rows = jnp.concatenate([leaves[i].reshape(num_seeds, -1) for i in program.fields(word)], 1)
-        rows = jnp.pad(rows, ((0, -num_seeds % WARPS), (0, program.width(word) - rows.shape[1])))
-        return rows.reshape(-1, WARPS * program.width(word))
+        rows = jnp.concatenate(
+            [arrays[i].reshape(num_seeds, -1).astype(word) for i in layout.fields(word)], 1
+        )
+        rows = jnp.pad(rows, ((0, -num_seeds % WARPS), (0, layout.width(word) - rows.shape[1])))
+        return rows.reshape(-1, WARPS * layout.width(word))
 
     def as_words(x: Any) -> Array:
         x = jnp.ravel(jnp.asarray(x))
         return x if x.dtype.itemsize == 4 else x.astype(jnp.int32)
 
-    given = [*program.shared, *[None] * len(leaves), *(x.T for x in jax.tree.leaves(noise))]
-    read = unroll.variables_read(program.jaxpr)
-    inputs = {p: as_words(x) for p, x in enumerate(given) if x is not None and program.variables[p] in read}
+    read = _variables_read(program.in_turn)
+    shared = [as_words(x) if atom in read else None for x, atom in zip(constants, program.in_turn.invars)]
+    inputs = shared, [as_words(x.swapaxes(0, 1)) for x in noise]
 
-    def run_seed(memory: Any, slot: Any, seed: Any, inputs: dict[int, Any], count: Any) -> None:
-        program.run_seed(
+    def run_seed(memory: Any, slot: Any, seed: Any, inputs: Any, count: Any) -> None:
+        layout.run_seed(
             memory, slot, inputs, seed * chunk, lax.select(seed < num_seeds, count[0], np.int32(0))
         )
 
     for word, packed in zip(_WORDS, launch(run_seed, tuple(map(pack, _WORDS)), inputs, count.reshape(1))):
-        rows, offset = packed.reshape(-1, program.width(word))[:num_seeds], 0
-        for i in program.fields(word):
-            size = program.agent[i].size
-            leaves[i], offset = rows[:, offset : offset + size].reshape(leaves[i].shape), offset + size
-    return jax.tree.unflatten(structure, leaves)
+        rows, offset = packed.reshape(-1, layout.width(word))[:num_seeds], 0
+        for i in layout.fields(word):
+            size = layout.arrays[i].size
+            arrays[i] = rows[:, offset : offset + size].reshape(arrays[i].shape).astype(arrays[i].dtype)
+            offset += size
+    return arrays
 
 
-def launch(
-    run_seed: Callable[..., None], packed: tuple[Array, ...], inputs: dict[int, Array], count: Array
-) -> Any:
+def launch(run_seed: Callable[..., None], packed: tuple[Array, ...], inputs: Any, count: Array) -> Any:
     """Copies each row of `packed` to a block's shared memory, lets each warp run its seed, and copies back."""
 
     def kernel(sources: Any, inputs: Any, count: Any, *refs: Any) -> None:

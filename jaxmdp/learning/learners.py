@@ -1,4 +1,4 @@
-"""The learners. Each is an update rule on the one loop."""
+"""The one-step learners. Each is an update rule on the same agent."""
 
 from collections.abc import Callable
 from typing import Unpack
@@ -7,40 +7,47 @@ from jax.typing import ArrayLike
 
 from jaxmdp._core.types import Numbers, Policy
 from jaxmdp.learning import rules
+from jaxmdp.learning.agents.one_step import OneStep
+from jaxmdp.learning.agents.synchronous import Synchronous
 from jaxmdp.learning.exploration import behaviour
 from jaxmdp.learning.options import Options, Settings, SynchronousOptions, TDOptions, lists_options
 from jaxmdp.learning.result import Learned, Seeds
 from jaxmdp.learning.rules import Rule, Transition, built_in
 from jaxmdp.learning.run import run_learner
-from jaxmdp.learning.synchronous import SynchronousLearner
 from jaxmdp.models.mdp import MDP, require_model
 
 
 @lists_options
-def q_learning(keys: Seeds, mdp: MDP, num_steps: int, **options: Unpack[Options]) -> Learned:
+def q_learning(keys: Seeds, mdp: MDP, num_steps: int | None = None, **options: Unpack[Options]) -> Learned:
     """Learns Q* from sampled transitions: `Q(s, a) += step_size * (r + discount * max Q(s', .) - Q(s, a))`.
 
     Args:
         keys: One random key or an array of them, for one run each. A result's `state` continues that run,
             and then the options that it was given must be passed again.
+        num_steps: How long to run. Pass this or `num_episodes`.
 
     Keyword Args:
         step_size: A number, or a function of the pair's earlier visits. By default `rescaled_linear`.
         exploration: An epsilon (by default 0.5), a schedule of the step count, `boltzmann(temperature)` or
             `behaviour(policy)`. Greedy ties break at random.
         initial_q_values: A number or `[S, A]`. A continued run goes on from its own.
+        num_episodes: Runs each seed until it has finished this many, and reports their returns and lengths.
         episode_limit: Restarts from `mdp.initial` after this many steps. Unlike a terminal state, which also
             restarts, it keeps the next state's value in the target.
+        log: A `Trajectory` to learn from, in place of acting: one for all keys, or one for each. By default it is
+            read once, and more steps go round it again.
         average: Reports a running average of each pair's values, which weighs the n-th like `n**3`.
         record: A function of the Q-values that returns any pytree, such as `q_error(mdp)`.
         record_every, record_at: When to record: after every so many steps, or after each of the listed
-            numbers of steps, such as `log_spaced(num_steps)`. By default at 100 even points.
+            numbers of steps, such as `log_spaced(num_steps)`. By default at 100 even points. With
+            `num_episodes`, they count episodes.
         progress: Shows a progress bar, in a plain call.
         path: "auto" takes the GPU kernel where it can run and passes a check against the scan. "scan" runs
             everywhere. "kernel" raises where "auto" would take the scan.
 
     Raises:
-        SolveError: If a run's numbers stop being finite. Under `jit` or `vmap`, that seed's results are NaN.
+        SolveError: If a run's numbers stop being finite, or an episode does not end. Under `jit` or `vmap`, that
+            seed's results are NaN.
 
     Examples:
         >>> robot = jaxmdp.problems.transport_robot()
@@ -49,41 +56,49 @@ def q_learning(keys: Seeds, mdp: MDP, num_steps: int, **options: Unpack[Options]
         [[2, 0, 0, 1, 1, 3], [2, 0, 0, 1, 1, 3]]
     """
     settings = Settings.of(q_learning, options)
-    return run_learner(keys, mdp, num_steps, built_in(rules.q_learning_target, mdp), settings)
+    return run_learner(
+        keys, mdp, num_steps, OneStep.of(rule=built_in(rules.q_learning_target, mdp)), settings
+    )
 
 
 @lists_options
-def double_q_learning(keys: Seeds, mdp: MDP, num_steps: int, **options: Unpack[Options]) -> Learned:
+def double_q_learning(
+    keys: Seeds, mdp: MDP, num_steps: int | None = None, **options: Unpack[Options]
+) -> Learned:
     """Keeps two tables. Each step updates one, towards the other's value of its own best next action.
 
     It acts on their mean, and reports that. The options are those of `q_learning`.
     """
     settings = Settings.of(double_q_learning, options)
-    return run_learner(keys, mdp, num_steps, built_in(rules.double_q_target, mdp), settings)
+    return run_learner(keys, mdp, num_steps, OneStep.of(rule=built_in(rules.double_q_target, mdp)), settings)
 
 
 @lists_options
-def sarsa(keys: Seeds, mdp: MDP, num_steps: int, **options: Unpack[Options]) -> Learned:
+def sarsa(keys: Seeds, mdp: MDP, num_steps: int | None = None, **options: Unpack[Options]) -> Learned:
     """Learns towards `r + discount * Q(s', a')`, where `a'` is the action that it takes next.
 
     That is the value of its own exploration, so by default epsilon fades. The options are those of `q_learning`.
     """
     settings = Settings.of(sarsa, options)
-    return run_learner(keys, mdp, num_steps, built_in(rules.sarsa_target, mdp), settings)
+    return run_learner(keys, mdp, num_steps, OneStep.of(rule=built_in(rules.sarsa_target, mdp)), settings)
 
 
 @lists_options
-def expected_sarsa(keys: Seeds, mdp: MDP, num_steps: int, **options: Unpack[Options]) -> Learned:
+def expected_sarsa(
+    keys: Seeds, mdp: MDP, num_steps: int | None = None, **options: Unpack[Options]
+) -> Learned:
     """Like `sarsa`, with the mean over the next action in place of a sample of it."""
     settings = Settings.of(expected_sarsa, options)
-    return run_learner(keys, mdp, num_steps, built_in(rules.expected_sarsa_target, mdp), settings)
+    return run_learner(
+        keys, mdp, num_steps, OneStep.of(rule=built_in(rules.expected_sarsa_target, mdp)), settings
+    )
 
 
 @lists_options
 def learn(
     keys: Seeds,
     mdp: MDP,
-    num_steps: int,
+    num_steps: int | None = None,
     *,
     rule: Callable[[Transition], ArrayLike],
     **options: Unpack[Options],
@@ -102,15 +117,17 @@ def learn(
     """
     require_model(mdp)
     settings = Settings.of(learn, options)
-    return run_learner(keys, mdp, num_steps, Rule.of(rule, mdp.num_actions, mdp.dtype), settings)
+    return run_learner(
+        keys, mdp, num_steps, OneStep.of(rule=Rule.of(rule, mdp.num_actions, mdp.dtype)), settings
+    )
 
 
 @lists_options
 def td_evaluation(
     keys: Seeds,
     mdp: MDP,
-    policy: Policy,
-    num_steps: int,
+    policy: Policy | None,
+    num_steps: int | None = None,
     *,
     initial_values: Numbers = 0.0,
     **options: Unpack[TDOptions],
@@ -119,12 +136,16 @@ def td_evaluation(
 
     The answer is in `values`, and `record` is given those. A state that the policy never visits keeps its
     initial value. `policy` is one for all keys, or one for each, led by their shape. The options are those of
-    `q_learning`, without `exploration`.
+    `q_learning`, without `exploration`. With a `log`, it learns the values of the policy that made the log, and
+    `policy` must be None.
     """
-    settings = Settings.of(
-        td_evaluation, options, exploration=behaviour(policy), initial_q_values=initial_values
+    if (policy is None) == (options.get("log") is None):
+        raise ValueError("Pass either a policy to follow, or policy=None and a log.")
+    exploration = None if policy is None else behaviour(policy)
+    settings = Settings.of(td_evaluation, options, exploration=exploration, initial_q_values=initial_values)
+    return run_learner(
+        keys, mdp, num_steps, OneStep.of(rule=built_in(rules.q_learning_target, mdp, by_state=True)), settings
     )
-    return run_learner(keys, mdp, num_steps, built_in(rules.q_learning_target, mdp, by_state=True), settings)
 
 
 @lists_options
@@ -134,8 +155,7 @@ def synchronous_q_learning(
     """Q-learning in which each step samples every allowed pair once, and updates them all together.
 
     It follows no trajectory, so it collects no reward. The options are those of `q_learning`, without
-    `exploration` and `episode_limit`.
+    `exploration`, `log` and those of episodes.
     """
     settings = Settings.of(synchronous_q_learning, options, exploration=1.0, episode_limit=None)
-    rule = built_in(rules.q_learning_target, mdp, best_only=True)
-    return run_learner(keys, mdp, num_steps, rule, settings, SynchronousLearner)
+    return run_learner(keys, mdp, num_steps, Synchronous.of(), settings)

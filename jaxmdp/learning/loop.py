@@ -1,4 +1,4 @@
-"""The compiled loop over seeds and steps, which every learner runs."""
+"""The compiled loop over seeds and records, which every agent runs."""
 
 import functools
 import math
@@ -16,29 +16,35 @@ from jaxmdp._core.capture import Captured
 from jaxmdp._core.compiling import compiled
 from jaxmdp._core.hardware import on_cpu
 from jaxmdp._core.indexing import take
-from jaxmdp.learning.result import LearningState
-from jaxmdp.learning.step import Agent, Learner
+from jaxmdp.learning.process import Carry, Process
+from jaxmdp.learning.stepping import Seeds, program_of, shapes_of, take_steps
 
 T = TypeVar("T")
+# From a process, its seeds, and how much of this call is done and is to be done, to the seeds then.
+Stepper = Callable[[Process, Seeds, Array, Array], Seeds]
 
 
 class Run(NamedTuple):
     """What differs between seeds. Every leaf starts with the keys' axes."""
 
-    state: LearningState
+    seeds: Seeds
     records: tuple[Any, Array]  # the user's, and the reward collected
-    seed: Array  # each one's place among the keys, which picks its behaviour policy
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.seeds.index.shape
 
 
 class Plan(NamedTuple):
     """What the seeds share."""
 
-    learner: Learner
+    process: Process
     record: Captured | None
-    record_steps: Array | np.ndarray
+    due: Array | np.ndarray  # the steps or the episodes after which to record
 
-    def observe(self, agent: Agent) -> tuple[Any, Array]:
-        return None if self.record is None else self.record(self.learner.estimate(agent)), agent.collected
+    def observe(self, carry: Carry) -> tuple[Any, Array]:
+        seen = None if self.record is None else self.record(self.process.agent.view(carry.memory))
+        return seen, carry.collected
 
 
 def over_seeds(function: Callable[[Any, T], Any], shared: Any, seeds: T, rank: int, sharding: Any) -> Any:
@@ -66,28 +72,48 @@ def seed_sharding(key_data: Any) -> NamedSharding | None:
 
 @functools.partial(compiled, static_argnames=("path", "sharding"))
 def advance(plan: Plan, run: Run, begin: Any, end: Any, *, path: str, sharding: Any) -> Run:
-    """Takes this call's steps from `begin` to `end`, and makes the records that fall due."""
+    """Takes this call's steps or episodes from `begin` to `end`, and makes the records that fall due."""
+    carry = shapes_of(run.seeds.carry, len(run.shape))
+    program = functools.cache(functools.partial(program_of, plan.process, carry))
+    by_episode = carry.episodes is not None
 
-    def in_blocks(shared: Any, run: Run) -> Run:
-        count, whole = len(run.state.steps), functools.partial(_advance_block, shared, path)
-        num_blocks = round(count / hardware.CPU_SEEDS) if on_cpu() else 1
-        if num_blocks <= 1:
-            return whole(run)
+    def together(shared: Any, run: Run) -> Run:
+        num_blocks = round(run.shape[0] / hardware.CPU_SEEDS) if on_cpu() else 1
+        return _in_blocks(functools.partial(take_steps, program(False), path), num_blocks, shared, run)
 
-        # A block takes every n-th seed, so that seeds which XLA shards by itself stay on their devices.
-        def split(x: Array) -> Array:
-            return (
-                pad_seeds(x, num_blocks)
-                .reshape(-(-count // num_blocks), num_blocks, *x.shape[1:])
-                .swapaxes(0, 1)
-            )
+    def alone(shared: Any, run: Run) -> Run:
+        return _in_blocks(
+            functools.partial(take_steps, program(by_episode), "alone"), run.shape[0], shared, run
+        )
 
-        def join(x: Array) -> Array:
-            return x.swapaxes(0, 1).reshape(x.shape[0] * x.shape[1], *x.shape[2:])[:count]
+    def runs_alone(count: int) -> bool:
+        if path == "kernel" or not on_cpu() or not count:
+            return False
+        if count <= hardware.SEEDS_ALONE:
+            return program(by_episode).is_scalar or program(by_episode).branches
+        return program(False).branches
 
-        return jax.tree.map(join, lax.map(whole, jax.tree.map(split, run)))
+    def choose(batch: int, shared: Any, run: Run) -> Run:
+        """A `vmap` outside, of `batch` elements, counts as more seeds. It must never reach a seed that runs alone."""
+        if not runs_alone(batch * run.shape[0]):
+            return together(shared, run)
+        mapped = jax.custom_batching.custom_vmap(alone)
+        mapped.def_vmap(functools.partial(choose_for_batch, batch))
+        return mapped(shared, run)
 
-    return over_seeds(in_blocks, (plan, begin, end), run, run.state.steps.ndim, sharding)
+    def choose_for_batch(batch: int, count: int, flags: Any, *arguments: Any) -> tuple[Run, Any]:
+        flags, each = tuple(flags), functools.partial(choose, batch * count)
+
+        def element(index: Array) -> Run:
+            return each(*jax.tree.map(lambda x, flag: take(x, index) if flag else x, arguments, flags))
+
+        if runs_alone(batch * count * arguments[1].shape[-1]):
+            results = lax.map(element, jnp.arange(count))
+        else:
+            results = jax.vmap(each, jax.tree.map(lambda flag: 0 if flag else None, flags))(*arguments)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return over_seeds(functools.partial(choose, 1), (plan, begin, end), run, len(run.shape), sharding)
 
 
 def pad_seeds(x: Array, multiple: int) -> Array:
@@ -95,75 +121,39 @@ def pad_seeds(x: Array, multiple: int) -> Array:
     return jnp.concatenate([x, jnp.repeat(x[-1:], -len(x) % multiple, 0)])
 
 
-def _advance_block(shared: tuple[Plan, Array, Array], path: str, run: Run) -> Run:
+def _in_blocks(stepper: Stepper, num_blocks: int, shared: Any, run: Run) -> Run:
+    count, whole = run.shape[0], functools.partial(advance_block, stepper, shared)
+    if num_blocks <= 1:
+        return whole(run)
+
+    # A block takes every n-th seed, so that seeds which XLA shards by itself stay on their devices.
+    def split(x: Array) -> Array:
+        return (
+            pad_seeds(x, num_blocks).reshape(-(-count // num_blocks), num_blocks, *x.shape[1:]).swapaxes(0, 1)
+        )
+
+    def join(x: Array) -> Array:
+        return x.swapaxes(0, 1).reshape(x.shape[0] * x.shape[1], *x.shape[2:])[:count]
+
+    return jax.tree.map(join, lax.map(whole, jax.tree.map(split, run)))
+
+
+def advance_block(stepper: Stepper, shared: tuple[Plan, Array, Array], run: Run) -> Run:
     plan, begin, end = shared
-    due = jnp.asarray(plan.record_steps)
+    due = jnp.asarray(plan.due)
     if not len(due):
-        return run._replace(state=_take_steps(plan.learner, run.state, run.seed, end - begin, path))
+        return run._replace(seeds=stepper(plan.process, run.seeds, begin, end))
     # A record at step 0 belongs to the first segment.
     first = jnp.where(begin == 0, 0, (due <= begin).sum(dtype=jnp.int32))
     last = (due <= end).sum(dtype=jnp.int32)
 
     def to_next_record(index: Array, carry: tuple[Run, Array]) -> tuple[Run, Array]:
-        (state, records, seed), done = carry
+        (seeds, records), done = carry
         stop = jnp.where(index < last, take(due, jnp.minimum(index, len(due) - 1)), end)
-        state = _take_steps(plan.learner, state, seed, stop - done, path)
+        seeds = stepper(plan.process, seeds, done, stop)
         # The last turn may stop before its record is due. The next segment overwrites what it writes.
-        seen = jax.vmap(plan.observe)(state.agent)
+        seen = jax.vmap(plan.observe)(seeds.carry)
         records = jax.tree.map(lambda curve, x: curve.at[:, index].set(x, mode="drop"), records, seen)
-        return Run(state, records, seed), stop
+        return Run(seeds, records), stop
 
     return lax.fori_loop(first, last + 1, to_next_record, (run, begin))[0]
-
-
-def _take_steps(
-    learner: Learner, state: LearningState, seed: Array, count: Array, path: str
-) -> LearningState:
-    """Takes `count` steps, drawing their noise a chunk at a time."""
-    chunk = (
-        hardware.CPU_STEPS if on_cpu() else hardware.KERNEL_STEPS if path == "kernel" else hardware.GPU_STEPS
-    )
-    chunk = max(1, min(chunk, hardware.MOST_NOISE // max(len(state.steps), 1)))
-    key = state.key[:, 0], state.key[:, 1]
-
-    def take_chunk(index: Array, agents: Agent) -> Agent:
-        steps = state.steps[None] + (index * chunk + jnp.arange(chunk, dtype=jnp.int32))[:, None]
-        noise = jax.vmap(jax.vmap(learner.noise), (None, 0, None))(key, steps, seed)
-        take_steps = _kernel_steps if path == "kernel" else scan_steps
-        return take_steps(learner, agents, noise, jnp.minimum(chunk, count - index * chunk))
-
-    with jax.named_scope("jaxmdp.chunk"):
-        agents = lax.fori_loop(jnp.int32(0), -(-count // chunk), take_chunk, state.agent)
-    return LearningState(state.key, state.steps + count, agents)
-
-
-def scan_steps(learner: Learner, agents: Agent, noise: Any, count: Array) -> Agent:
-    """Takes the first `count` steps of `noise`, which is `[chunk, seeds]`. The kernel must match this."""
-    step = jax.vmap(learner.step)
-
-    @jax.named_scope("jaxmdp.last_steps")
-    def some_steps(agents: Agent) -> Agent:
-        return lax.fori_loop(
-            jnp.int32(0), count, lambda i, a: step(a, jax.tree.map(lambda x: take(x, i), noise)), agents
-        )
-
-    @jax.named_scope("jaxmdp.steps")
-    def all_steps(agents: Agent) -> Agent:
-        return lax.scan(lambda a, x: (step(a, x), None), agents, noise)[0]
-
-    # A GPU waits for the host at each turn of a loop of unknown length, so full chunks get a fixed length.
-    if on_cpu():
-        return some_steps(agents)
-    return lax.cond(count == len(jax.tree.leaves(noise)[0]), all_steps, some_steps, agents)
-
-
-@jax.custom_jvp
-def _kernel_steps(learner: Learner, agents: Agent, noise: Any, count: Array) -> Agent:
-    # Importing Pallas takes longer than importing all the rest.
-    from jaxmdp.learning.kernel import kernel_steps
-
-    # Under `jit` the device is unknown until lowering, and the user may have placed the run on the CPU.
-    return lax.platform_dependent(learner, agents, noise, count, cuda=kernel_steps, default=scan_steps)
-
-
-_kernel_steps.defjvp(lambda primals, tangents: jax.jvp(scan_steps, primals, tangents))

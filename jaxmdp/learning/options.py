@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxmdp._core.types import Numbers
 from jaxmdp.learning.exploration import Behaviour, Boltzmann
+from jaxmdp.sampling.simulate import Trajectory
 
 if TYPE_CHECKING:
     import optax
@@ -27,16 +28,36 @@ class _CommonOptions(TypedDict, total=False):
     path: Path
 
 
-class TDOptions(_CommonOptions, total=False):
+class EpisodeOptions(_CommonOptions, total=False):
+    num_episodes: int | None
     episode_limit: ArrayLike | None
+
+
+class TDOptions(EpisodeOptions, total=False):
+    log: Trajectory | None
 
 
 class SynchronousOptions(_CommonOptions, total=False):
     initial_q_values: Numbers
 
 
-class Options(TDOptions, SynchronousOptions, total=False):
+class MultiStepOptions(EpisodeOptions, SynchronousOptions, total=False):
     exploration: "optax.ScalarOrSchedule | Boltzmann | Behaviour | None"
+
+
+class Options(MultiStepOptions, TDOptions, total=False):
+    pass
+
+
+class AgentOptions(TypedDict, total=False):
+    num_episodes: int | None
+    episode_limit: ArrayLike | None
+    log: Trajectory | None
+    record: Callable[[Any], object] | None
+    record_every: int | None
+    record_at: Sequence[int] | ArrayLike | None
+    progress: bool
+    path: Path
 
 
 class Settings(NamedTuple):
@@ -46,7 +67,9 @@ class Settings(NamedTuple):
     step_size: Any = None
     exploration: Any = None
     initial_q_values: Any = 0.0
+    num_episodes: Any = None
     episode_limit: Any = None
+    log: Any = None
     average: bool = False
     record: Callable[[Array], object] | None = None
     record_every: int | None = None
@@ -57,10 +80,8 @@ class Settings(NamedTuple):
     @classmethod
     def of(cls, learner: Callable[..., object], options: Mapping[str, Any], **fixed: Any) -> "Settings":
         """`fixed` holds the options that this learner sets itself."""
-        for name in options.keys() - (set(cls._field_defaults) - fixed.keys()):
-            known = [
-                p.name for p in inspect.signature(learner).parameters.values() if p.kind == p.KEYWORD_ONLY
-            ]
+        known = [p.name for p in inspect.signature(learner).parameters.values() if p.kind == p.KEYWORD_ONLY]
+        for name in options.keys() - known:
             raise TypeError(f"{learner.__name__} has no option {name!r}. Its options are {', '.join(known)}.")
         return cls(frozenset([*options, *fixed]), **options, **fixed)
 

@@ -1,6 +1,9 @@
 """Choosing between the scan and the GPU kernel. The choice depends on the device and on the step's code alone."""
 
 import functools
+import inspect
+import os
+import traceback
 import warnings
 from typing import Any
 
@@ -8,22 +11,19 @@ import jax
 
 from jaxmdp._core import hardware
 from jaxmdp._core.tracing import is_traced
-from jaxmdp.learning.result import LearningState
-from jaxmdp.learning.step import Learner
+from jaxmdp.learning.process import Process
+from jaxmdp.learning.stepping import Seeds, shapes_of
 
 _REMEMBERED_PROGRAMS = 1024
-# Counted from the warning: this module twice, `run_learner`, the public learner, and its caller.
-_USERS_FRAME = 5
 
 
-def choose_path(path: str, learner: Learner, state: LearningState) -> str:
+def choose_path(path: str, process: Process, seeds: Seeds) -> str:
     if path == "scan":
         return path
-    device = _device_of(state.steps)
+    device = _device_of(seeds.index)
     obstacle = device_obstacle(device)
     if obstacle is None:
-        agent = _shapes(state.agent, state.steps.ndim)
-        leaves, structure = jax.tree.flatten((_shapes(learner, 0), agent))
+        leaves, structure = jax.tree.flatten((shapes_of(process), shapes_of(seeds.carry, seeds.index.ndim)))
         obstacle = program_obstacle(structure, tuple(leaves), device)
     if obstacle and path == "kernel":
         raise ValueError(f'The kernel cannot run this: {obstacle}. With path="auto" it takes the scan.')
@@ -41,7 +41,7 @@ def device_obstacle(device: Any) -> str | None:
 @functools.lru_cache(_REMEMBERED_PROGRAMS)
 def program_obstacle(structure: Any, leaves: tuple[jax.ShapeDtypeStruct, ...], device: Any) -> str | None:
     """Why the kernel cannot take this step, or cannot be trusted with it. The second is worth a warning."""
-    learner, agent = jax.tree.unflatten(structure, leaves)
+    process, carry = jax.tree.unflatten(structure, leaves)
     # Mosaic GPU is experimental and changes between versions of JAX, so any failure of it means the scan.
     try:
         # Importing Pallas takes longer than importing all the rest.
@@ -49,9 +49,9 @@ def program_obstacle(structure: Any, leaves: tuple[jax.ShapeDtypeStruct, ...], d
 
         # This runs at once, even while the user's `jit` is tracing.
         with jax.core.eval_context(), jax.default_device(device):
-            if obstacle := kernel.obstacle(learner, agent):
+            if obstacle := kernel.obstacle(process, carry):
                 return obstacle
-            fault = audit.disagreement(learner, agent)
+            fault = audit.disagreement(process, carry)
     except Exception as error:
         fault = f"it failed to compile or run ({type(error).__name__}: {str(error).strip()[:500]})"
     if fault:
@@ -59,7 +59,7 @@ def program_obstacle(structure: Any, leaves: tuple[jax.ShapeDtypeStruct, ...], d
             f"jaxmdp does not use its GPU kernel for this learner on JAX {jax.__version__}, because {fault}. "
             'The scan gives right results, more slowly. Pass path="scan" to skip this check.',
             RuntimeWarning,
-            stacklevel=_USERS_FRAME,
+            stacklevel=_users_frame(),
         )
     return fault
 
@@ -72,5 +72,7 @@ def _device_of(x: Any) -> Any:
     return min(x.sharding.addressable_devices, key=lambda device: device.id)
 
 
-def _shapes(tree: Any, skipped_axes: int) -> Any:
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[skipped_axes:], x.dtype), tree)
+def _users_frame() -> int:
+    """The `stacklevel` of the first caller outside this folder."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return next(level for level, file in enumerate(files) if not file.startswith(os.path.dirname(__file__)))

@@ -15,7 +15,7 @@ from jaxmdp._core.memory import require_memory
 from jaxmdp._core.reductions import magnitude
 from jaxmdp.learning.greedy import greedy_policy, may_loop
 from jaxmdp.models.chain import chain_of
-from jaxmdp.models.graph import can_reach, settle, with_ends
+from jaxmdp.models.graph import can_end, settle, with_ends
 from jaxmdp.models.mdp import MDP
 from jaxmdp.planning.evaluate import evaluate
 from jaxmdp.planning.solve import solve
@@ -78,12 +78,12 @@ def _reachable(mdp: MDP) -> Array:
 def _ending_policy(mdp: MDP, q: Array, optimal: Array) -> tuple[Array, Array]:
     """The greedy policy, and the states from which it never ends. There it acts optimally, to have a value."""
     policy = greedy_policy(q, mdp)
-    stuck = ~can_reach(mdp, policy, mdp.terminal | (mdp.complement > 0))
+    stuck = ~can_end(mdp, policy)
     return jnp.where(stuck, optimal, policy), stuck
 
 
 def record_steps(num_steps: int, recording: bool, record_every: Any, record_at: Any) -> np.ndarray:
-    """The rising step counts at which to record."""
+    """The rising counts of steps, or of episodes, at which to record."""
     if record_at is not None:
         if record_every is not None:
             raise ValueError("Pass record_every or record_at, not both.")
@@ -91,7 +91,9 @@ def record_steps(num_steps: int, recording: bool, record_every: Any, record_at: 
             steps = np.asarray(as_indices(record_at, "record_at"))
         whole = steps.ndim == 1 and steps.dtype.kind == "i"
         if not whole or (np.diff(steps) <= 0).any() or ((steps < 0) | (steps > num_steps)).any():
-            raise ValueError(f"record_at must list rising whole steps from 0 to {num_steps:,}, not {steps}.")
+            raise ValueError(
+                f"record_at must list rising whole numbers from 0 to {num_steps:,}, not {steps}."
+            )
         return steps.astype(np.int32)
     if record_every is None:
         count = min(num_steps, _DEFAULT_RECORDS) if recording else 0

@@ -23,8 +23,21 @@ class LearningState(NamedTuple):
     agent: Agent
 
 
+class RunState(NamedTuple):
+    """The same for an agent with a memory of its own. Users save it too, so the same rules hold."""
+
+    key: Array
+    steps: Array
+    memory: Any  # a random key in it is held as its words
+    state: Array
+    action: Array
+    episode_steps: Array  # it also notes the options: see resuming.py
+    collected: Array
+    collected_remainder: Array
+
+
 # Orbax restores a state without a target as a mapping.
-Seeds: TypeAlias = Keys | LearningState | Mapping[str, object]
+Seeds: TypeAlias = Keys | LearningState | RunState | Mapping[str, object]
 
 
 @pytree
@@ -40,8 +53,10 @@ class Learned:
         total_reward: The undiscounted reward collected since the run began.
         records: What `record` returned, stacked as `[records, ...]`.
         reward_curve: `total_reward` at each record.
-        record_steps: The steps that this call had taken at each record. The same for all keys. It,
-            `records` and `reward_curve` are None if no record fell due.
+        record_steps: The steps, or with `num_episodes` the episodes, that this call had taken at each record.
+            The same for all keys. It, `records` and `reward_curve` are None if no record fell due.
+        episode_returns: The undiscounted reward of each of this call's episodes. None without `num_episodes`.
+        episode_lengths: The steps of each.
         state: Pass it in place of the keys to continue.
         path: "scan" or "kernel": which one ran.
     """
@@ -54,5 +69,26 @@ class Learned:
     records: Any
     reward_curve: Array
     record_steps: np.ndarray
-    state: LearningState
+    episode_returns: Array
+    episode_lengths: Array
+    state: LearningState | RunState
+    path: str = static()
+
+
+@pytree
+class AgentRun:
+    """What `run_agent` returns: a pytree, led by the shape of the keys.
+
+    `memory` is the agent's, after its last update. The other fields are those of `Learned`. Where a traced run
+    fails, its floats are NaN and its episodes' lengths -1.
+    """
+
+    memory: Any
+    total_reward: Array
+    records: Any
+    reward_curve: Array
+    record_steps: np.ndarray
+    episode_returns: Array
+    episode_lengths: Array
+    state: RunState
     path: str = static()

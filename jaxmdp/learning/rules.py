@@ -17,7 +17,7 @@ class Transition(NamedTuple):
     """What an update rule sees. What a rule does not read is never computed.
 
     Attributes:
-        discount: The model's discount, or 0 if `next_state` is terminal.
+        discount: The discount of the pair just taken, or 0 if `next_state` is terminal.
         q_value: The current Q(state, action).
         next_q_values: Q(next_state, .) as `[A]`, `-inf` where forbidden.
         next_probabilities: `[A]`, the chance that exploration takes each action in `next_state`.
@@ -92,10 +92,8 @@ class Rule:
 _traced_once = functools.cache(Rule.of)
 
 
-def built_in(
-    function: Callable[[Transition], Any], mdp: MDP, by_state: bool = False, best_only: bool = False
-) -> Rule:
-    """One of the rules above. With either flag it sees rows of one entry: a state's value, or its best Q-value."""
+def built_in(function: Callable[[Transition], Any], mdp: MDP, by_state: bool = False) -> Rule:
+    """One of the rules above. With `by_state` it sees rows of one entry, a state's value."""
     require_model(mdp)
-    rule = _traced_once(function, 1 if by_state or best_only else mdp.num_actions, mdp.dtype)
+    rule = _traced_once(function, 1 if by_state else mdp.num_actions, mdp.dtype)
     return Rule(rule.target, by_state)

@@ -1,13 +1,16 @@
 """Random words that depend only on a key and a position, so that any split of the work gives the same run."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxmdp._core.compiling import compiled
+
+Words: TypeAlias = tuple[Array, Array]
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _KEY_PARITY = np.uint32(0x1BD11BDA)
@@ -19,6 +22,14 @@ _key_data = compiled(jax.random.key_data)
 
 def is_typed_key(x: Any) -> bool:
     return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def as_key(words: Words) -> Array:
+    """The key, for `jax.random`, that holds these words."""
+    return jax.random.wrap_key_data(jnp.stack(words, -1), impl="threefry2x32")
+
+
+KEY_TYPE = jax.random.key_dtype("threefry2x32")
 
 
 def as_key_data(keys: Any, argument: str) -> Array:
@@ -37,14 +48,14 @@ def as_key_data(keys: Any, argument: str) -> Array:
 
 
 @jax.jit
-def threefry(key: tuple[Array, Array], first: Array, second: Array) -> tuple[Array, Array]:
+def threefry(key: Words, first: ArrayLike, second: ArrayLike) -> Words:
     """Two uniform words for each pair of counters: Threefry-2x32 (Salmon et al., 2011), JAX's own generator.
 
     Written out, it fuses into one vectorised pass. On a CPU, `jax.random` runs the rounds as a loop over
     whole arrays, several times slower.
     """
     schedule = (*key, key[0] ^ key[1] ^ _KEY_PARITY)
-    x, y = first.astype(jnp.uint32) + key[0], second.astype(jnp.uint32) + key[1]
+    x, y = jnp.astype(first, jnp.uint32) + key[0], jnp.astype(second, jnp.uint32) + key[1]
     for group in range(1, 6):
         for rotation in _ROTATIONS[(group - 1) % 2]:
             x += y
@@ -53,7 +64,7 @@ def threefry(key: tuple[Array, Array], first: Array, second: Array) -> tuple[Arr
     return x, y
 
 
-def stream(key_data: Array) -> tuple[Array, Array]:
+def stream(key_data: Array) -> Words:
     """A key derived from the user's, so that no draw repeats one that they make by splitting theirs."""
     return threefry((key_data[..., 0], key_data[..., 1]), ~key_data[..., -2], ~key_data[..., -1])
 

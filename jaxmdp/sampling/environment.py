@@ -17,6 +17,7 @@ from jaxmdp.models.mdp import MDP
 from jaxmdp.models.options import as_start
 from jaxmdp.models.policies import Policies
 from jaxmdp.models.storage.base import Sampler
+from jaxmdp.sampling.reward_noise import RewardNoise
 
 T = TypeVar("T")
 
@@ -26,12 +27,13 @@ class Environment:
     sampler: Sampler
     starts: Categorical | Array  # or the one starting state
     terminal: Array | None
+    reward_noise: RewardNoise | None = None
 
     @classmethod
     def of(cls, mdp: MDP) -> "Environment":
         one_state = mdp.start is not None and mdp.start.ndim == 0
         starts = jnp.asarray(mdp.start) if one_state else categorical(mdp.initial)
-        return cls(mdp.storage.sampler(), starts, mdp.terminal if mdp.episodic else None)
+        return cls(mdp.storage.sampler(), starts, mdp.terminal if mdp.episodic else None, mdp.reward_noise)
 
     def start(self, bits: Array) -> Array:
         return self.starts.draw(bits) if isinstance(self.starts, Categorical) else self.starts
@@ -42,6 +44,8 @@ class Environment:
     def step(self, bits: Array, state: Array, action: Array) -> tuple[Array, Array]:
         """One transition. An episode that has ended stays where it is, and earns nothing."""
         next_state, reward = self.sampler.draw(bits, state, action)
+        if self.reward_noise is not None:
+            reward = self.reward_noise.added(bits, state, action, reward)
         if self.terminal is None:
             return next_state, reward
         ended = self.is_terminal(state)
@@ -75,10 +79,17 @@ def for_each_key(sample: Callable[[Array, Array, Array], T], key_data: Array, po
 
 
 def require_finite(mdp: MDP, rewards: Array) -> None:
-    """Only a simulator needs this: every other model was checked when it was built."""
-    if mdp.storage.form == "simulator" and not is_traced(rewards) and not jnp.isfinite(rewards).all():
+    """Only a simulator or a function for the noise needs this: all else was checked when the model was built."""
+    simulates = mdp.storage.form == "simulator"
+    if (
+        (simulates or mdp.reward_noise is not None)
+        and not is_traced(rewards)
+        and not jnp.isfinite(rewards).all()
+    ):
         raise ValueError(
             "The simulator returned a next state that is out of range, or a reward that is not finite."
+            if simulates
+            else "The noise gave a reward that is not finite."
         )
 
 

@@ -8,7 +8,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from numpy.testing import assert_array_equal
 
 import jaxmdp
-from jaxmdp.learning import audit, kernel, loop, path
+from jaxmdp.learning import audit, kernel, loop, path, stepping
 from tests.learning.runs import RUNS, STORE, assert_same_run
 from tests.support import keys
 
@@ -32,7 +32,7 @@ def unchecked(any_device, monkeypatch):
 def on_the_host(any_device, monkeypatch):
     monkeypatch.setattr(kernel, "launch", launch_on_the_host)
     # The host's references cannot pass through the derivative rule.
-    monkeypatch.setattr(loop, "_kernel_steps", kernel.kernel_steps)
+    monkeypatch.setattr(stepping, "_kernel_steps", kernel.kernel_steps)
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -94,9 +94,9 @@ def lose_a_store(monkeypatch):
 
 
 def let_two_warps_race(monkeypatch):
-    run_seed = kernel.Program.run_seed
+    run_seed = kernel.Layout.run_seed
     monkeypatch.setattr(
-        kernel.Program, "run_seed", lambda self, memory, slot, *rest: run_seed(self, memory, slot % 3, *rest)
+        kernel.Layout, "run_seed", lambda self, memory, slot, *rest: run_seed(self, memory, slot % 3, *rest)
     )
 
 
@@ -108,7 +108,7 @@ def fail_to_compile(monkeypatch):
     ("plant", "cause"),
     [
         (load_a_neighbour, "differs from the scan's"),
-        (lose_a_store, "its q differs from the scan's"),
+        (lose_a_store, "its memory.q differs from the scan's"),
         (let_two_warps_race, "differs from the scan's at step 1"),
         (fail_to_compile, "failed to compile or run .ZeroDivisionError"),
     ],
@@ -151,7 +151,7 @@ def test_a_run_placed_on_the_cpu_of_a_gpu_machine_works(unchecked):
     not hasattr(plgpu, "force_gpu_interpret_mode"), reason="This JAX cannot interpret GPU kernels."
 )
 def test_the_interpreted_kernel_has_no_race(unchecked, capfd, monkeypatch):
-    monkeypatch.setattr(loop, "_kernel_steps", kernel.kernel_steps)
+    monkeypatch.setattr(stepping, "_kernel_steps", kernel.kernel_steps)
     with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
         learned = RUNS["double"](keys(5), 6, path="kernel")
     assert_same_run(learned, RUNS["double"](keys(5), 6, path="scan"))

@@ -1,0 +1,47 @@
+"""Watkins's Q(lambda): Sutton and Barto, "Reinforcement Learning: An Introduction", 2nd edition, section 12.10."""
+
+from typing import Unpack
+
+from jax import Array
+
+from jaxmdp._core.indexing import take
+from jaxmdp._core.pytrees import pytree
+from jaxmdp._core.types import Scalar
+from jaxmdp.learning.agent import Experience
+from jaxmdp.learning.agents.tabular import (
+    Tables,
+)
+from jaxmdp.learning.agents.traces import Traced, Traces
+from jaxmdp.learning.options import MultiStepOptions, Settings, lists_options
+from jaxmdp.learning.result import Learned, Seeds
+from jaxmdp.learning.run import run_learner
+from jaxmdp.models.mdp import MDP
+
+
+@pytree
+class QLambda(Traced):
+    chooses_ahead = target_jumps = True
+
+    def learn(self, memory: Tables, key: Array, experience: Experience) -> Tables:
+        row = take(memory.q, experience.next_state)
+        return self.back_up(
+            memory, key, experience, row.max(), cut=take(row, experience.next_action) < row.max()
+        )
+
+
+@lists_options
+def q_lambda(
+    keys: Seeds,
+    mdp: MDP,
+    num_steps: int | None = None,
+    *,
+    trace_decay: Scalar,
+    traces: Traces = "accumulating",
+    **options: Unpack[MultiStepOptions],
+) -> Learned:
+    """Watkins's Q(lambda): `q_learning` with eligibility traces, which an action that is not greedy cuts.
+
+    `trace_decay` and `traces` are those of `td_lambda`, and the other options those of `q_learning`, without `log`.
+    """
+    settings = Settings.of(q_lambda, options)
+    return run_learner(keys, mdp, num_steps, QLambda.checked(trace_decay, traces), settings)

@@ -1,0 +1,57 @@
+"""TD(lambda): Sutton and Barto, "Reinforcement Learning: An Introduction", 2nd edition, section 12.2."""
+
+from typing import Unpack
+
+from jax import Array
+
+from jaxmdp._core.indexing import take
+from jaxmdp._core.pytrees import pytree
+from jaxmdp._core.types import Numbers, Policy, Scalar
+from jaxmdp.learning.agent import Experience
+from jaxmdp.learning.agents.tabular import (
+    Tables,
+)
+from jaxmdp.learning.agents.traces import Traced, Traces
+from jaxmdp.learning.exploration import behaviour
+from jaxmdp.learning.options import EpisodeOptions, Settings, lists_options
+from jaxmdp.learning.result import Learned, Seeds
+from jaxmdp.learning.run import run_learner
+from jaxmdp.models.mdp import MDP
+
+
+@pytree
+class TDLambda(Traced):
+    learns_state_values = True
+
+    def learn(self, memory: Tables, key: Array, experience: Experience) -> Tables:
+        return self.back_up(memory, key, experience, take(memory.q, (experience.next_state, 0)))
+
+
+@lists_options
+def td_lambda(
+    keys: Seeds,
+    mdp: MDP,
+    policy: Policy,
+    num_steps: int | None = None,
+    *,
+    trace_decay: Scalar,
+    traces: Traces = "accumulating",
+    initial_values: Numbers = 0.0,
+    **options: Unpack[EpisodeOptions],
+) -> Learned:
+    """Learns a policy's values, and moves each state by its eligibility trace times every TD error.
+
+    A step costs as much as the table is large. The other options are those of `td_evaluation`, without `log`.
+
+    Args:
+        trace_decay: Lambda. Each step multiplies the traces by it and by the discount. 0 gives TD(0).
+        traces: Whether a visit adds to its trace, or replaces it.
+
+    Examples:
+        >>> walk = jaxmdp.problems.random_walk(num_states=5)
+        >>> learned = jaxmdp.td_lambda(jax.random.key(0), walk, [0] * 7, trace_decay=0.8, num_episodes=20)
+        >>> learned.values.shape, learned.episode_returns.shape
+        ((7,), (20,))
+    """
+    settings = Settings.of(td_lambda, options, exploration=behaviour(policy), initial_q_values=initial_values)
+    return run_learner(keys, mdp, num_steps, TDLambda.checked(trace_decay, traces), settings)
