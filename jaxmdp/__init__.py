@@ -4,6 +4,14 @@ import importlib
 import types
 
 from jaxmdp import problems
+from jaxmdp.learning.agent import Agent, Experience
+from jaxmdp.learning.agents.bonus_q_learning import bonus_q_learning
+from jaxmdp.learning.agents.dyna_q import dyna_q
+from jaxmdp.learning.agents.monte_carlo_control import monte_carlo_control
+from jaxmdp.learning.agents.n_step_sarsa import n_step_sarsa
+from jaxmdp.learning.agents.q_lambda import q_lambda
+from jaxmdp.learning.agents.sarsa_lambda import sarsa_lambda
+from jaxmdp.learning.agents.td_lambda import td_lambda
 from jaxmdp.learning.exploration import behaviour, boltzmann
 from jaxmdp.learning.learners import (
     double_q_learning,
@@ -15,8 +23,9 @@ from jaxmdp.learning.learners import (
     td_evaluation,
 )
 from jaxmdp.learning.recording import log_spaced, policy_loss, q_error
-from jaxmdp.learning.result import Learned, LearningState
+from jaxmdp.learning.result import AgentRun, Learned, LearningState, RunState
 from jaxmdp.learning.rules import Transition
+from jaxmdp.learning.run_agent import run_agent
 from jaxmdp.learning.schedules import polynomial, rescaled_linear
 from jaxmdp.learning.sweeps import sweep
 from jaxmdp.models.dense import dense
@@ -43,17 +52,24 @@ from jaxmdp.planning.solve import solve
 from jaxmdp.planning.to_table import to_table
 from jaxmdp.planning.value_iteration import value_iteration
 from jaxmdp.planning.variance import return_variance
+from jaxmdp.sampling.interface import Env, environment
 from jaxmdp.sampling.monte_carlo import Estimate, monte_carlo
+from jaxmdp.sampling.reward_noise import with_reward_noise
 from jaxmdp.sampling.simulate import Trajectory, simulate
 
 __all__ = [
     "MDP",
+    "Agent",
+    "AgentRun",
     "ConstrainedSolution",
+    "Env",
     "Estimate",
+    "Experience",
     "Fields",
     "Interrupted",
     "Learned",
     "LearningState",
+    "RunState",
     "Solution",
     "SolveError",
     "Status",
@@ -62,8 +78,11 @@ __all__ = [
     "behaviour",
     "bellman",
     "boltzmann",
+    "bonus_q_learning",
     "dense",
     "double_q_learning",
+    "dyna_q",
+    "environment",
     "evaluate",
     "evaluate_average",
     "expected_sarsa",
@@ -79,16 +98,21 @@ __all__ = [
     "log_spaced",
     "modified_policy_iteration",
     "monte_carlo",
+    "monte_carlo_control",
+    "n_step_sarsa",
     "occupancy",
     "policy_iteration",
     "policy_loss",
     "polynomial",
     "problems",
     "q_error",
+    "q_lambda",
     "q_learning",
     "rescaled_linear",
     "return_variance",
+    "run_agent",
     "sarsa",
+    "sarsa_lambda",
     "shard",
     "simulate",
     "solve",
@@ -100,8 +124,10 @@ __all__ = [
     "sweep",
     "synchronous_q_learning",
     "td_evaluation",
+    "td_lambda",
     "to_table",
     "value_iteration",
+    "with_reward_noise",
 ]
 
 

@@ -22,7 +22,7 @@ def maxima(*vectors: Array) -> tuple[Array, ...]:
     return lax.reduce(vectors, lowest, lambda xs, ys: tuple(map(lax.max, xs, ys)), (0,))
 
 
-def computed_once(function: Callable[[], Array], like: Array) -> Array:
+def computed_once(function: Callable[[], T], like: T) -> T:
     """Keeps a CPU from fusing `function` into each of its users. JAX 0.10 fuses across a barrier, but no branch."""
     return lax.cond(lax.optimization_barrier(True), function, lambda: like) if on_cpu() else function()
 
@@ -47,34 +47,19 @@ def unfused(x: T) -> T:
     return lax.optimization_barrier(x)
 
 
-def native_while(
-    goes_on: Callable[..., Array], turn: Callable[..., T], shared: Any, start: T, count: Array
-) -> T:
-    """At most `count` turns of `turn(shared, index, carry)`, compiled for a CPU into one function.
+def native_loop(loop: Callable[[Array, Array, Any], T], count: Array, arrays: Any) -> T:
+    """`loop(0, count, arrays)`, which counts from the one to the other, compiled for a CPU into one function.
 
-    In JAX 0.10 to 0.12, XLA does that by itself only if a turn touches under 1 kB, and otherwise dispatches each
-    operation, at a tenth of the speed. The turn must hold scalar operations alone, so `vmap` must not reach it. The
-    arguments must be arrays of numbers, none of them empty.
+    In JAX 0.10, XLA does that by itself only if a turn touches under 1 kB, and otherwise dispatches each operation,
+    at a tenth of the speed. The loop must hold scalar operations alone, so `vmap` must not reach it. The arrays
+    must hold numbers, and none may be empty.
     """
 
     @jax.jit
-    def loop(shared: Any, start: T, count: Array) -> T:
+    def native(count: Array, arrays: Any) -> T:
         # JAX 0.10 aborts the process if such a function ignores an argument, so the first index reads them all.
-        touched = sum(x[(0,) * x.ndim].astype(np.int32) for x in jax.tree.leaves((shared, start)))
-        return counted_while(goes_on, turn, shared, start, count, lax.select(count < 0, touched, np.int32(0)))
+        touched = sum(x[(0,) * x.ndim].astype(np.int32) for x in jax.tree.leaves(arrays))
+        return loop(lax.select(count < 0, touched, np.int32(0)), count, arrays)
 
     # The mark lands on the call that made these results.
-    return set_xla_metadata(
-        loop(shared, start, unfused(count)), xla_cpu_small_call="true", inlineable="false"
-    )
-
-
-def counted_while(
-    goes_on: Callable[..., Array], turn: Callable[..., T], shared: Any, start: T, count: Array, first: Any = 0
-) -> T:
-    """The same loop, left to XLA. It also stops unless `goes_on(shared, carry)`."""
-    return lax.while_loop(
-        lambda at: (at[0] < count) & goes_on(shared, at[1]),
-        lambda at: (at[0] + 1, turn(shared, *at)),
-        (lax.convert_element_type(first, np.int32), start),
-    )[1]
+    return set_xla_metadata(native(unfused(count), arrays), xla_cpu_small_call="true", inlineable="false")

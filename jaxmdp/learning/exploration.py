@@ -26,6 +26,9 @@ from jaxmdp.sampling.environment import PolicySampler
 if TYPE_CHECKING:
     import optax
 
+# A schedule that ends at 0 may round to just below it.
+_SLACK = 1e-6
+
 
 def _draw_in_proportion(weights: Array, draw: Array) -> Array:
     """An index with chance in proportion to its weight. A weight of 0 is never drawn."""
@@ -44,9 +47,9 @@ class EpsilonGreedy:
         return self.epsilon
 
     def faults(self, step: Array, dtype: Any) -> list[Fault]:
-        value = value_at(self.epsilon, step, dtype)
+        value, slack = value_at(self.epsilon, step, dtype), _SLACK * callable(self.epsilon)
         message = "exploration is a chance, from 0 to 1, but it is {0}."
-        return [Fault(~((value >= 0) & (value <= 1)), message, (value,))]
+        return [Fault(~((value >= -slack) & (value <= 1 + slack)), message, (value,))]
 
     def draw(self, bits: Array, strength: Array, seed: Array | None) -> Any:
         epsilon = refuse_derivative(strength, "exploration")
@@ -72,9 +75,9 @@ class Boltzmann:
         return self.temperature
 
     def faults(self, step: Array, dtype: Any) -> list[Fault]:
-        value = value_at(self.temperature, step, dtype)
+        value, slack = value_at(self.temperature, step, dtype), _SLACK * callable(self.temperature)
         message = "The temperature must be finite and at least 0, but it is {0}."
-        return [Fault(~((value >= 0) & (value < jnp.inf)), message, (value,))]
+        return [Fault(~((value >= -slack) & (value < jnp.inf)), message, (value,))]
 
     def draw(self, bits: Array, strength: Array, seed: Array | None) -> Any:
         temperature = refuse_derivative(strength, "exploration")

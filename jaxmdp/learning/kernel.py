@@ -19,12 +19,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxmdp._core import hardware
 from jaxmdp._core.floats import in_float64
 from jaxmdp._core.jaxprs import needed
-from jaxmdp.learning.process import Carry, Process
+from jaxmdp.learning.process import Carry
 from jaxmdp.learning.rewriting.entries import ARITHMETIC, convert
 from jaxmdp.learning.rewriting.program import Program
 from jaxmdp.learning.rewriting.tables import Writes
 from jaxmdp.learning.rewriting.unroll import Unroller
-from jaxmdp.learning.stepping import program_of
 
 WARPS = 4
 # The 128 threads of a block copy this many words at a time.
@@ -119,11 +118,10 @@ class Layout:
             tables[i].store(0, value)
 
 
-def obstacle(process: Process, carry: Carry) -> str | None:
-    """What keeps the kernel from running this process, if anything does. `carry` is one seed's shapes."""
+def obstacle(program: Program, carry: Carry) -> str | None:
+    """What keeps the kernel from running this step, if anything does. `carry` is one seed's shapes."""
     if in_float64():
         return "it works in float32, and float64 is enabled"
-    program = program_of(process, carry)
     layout, jaxpr = Layout(program, jax.tree.leaves(carry)), program.in_turn
     used = WARPS * sum(layout.width(word) * word.itemsize for word in _WORDS)
     if used > hardware.SHARED_MEMORY_BYTES:

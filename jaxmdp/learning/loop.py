@@ -78,7 +78,7 @@ def advance(plan: Plan, run: Run, begin: Any, end: Any, *, path: str, sharding: 
     by_episode = carry.episodes is not None
 
     def together(shared: Any, run: Run) -> Run:
-        num_blocks = round(run.shape[0] / hardware.CPU_SEEDS) if on_cpu() else 1
+        num_blocks = -(-run.shape[0] // hardware.CPU_SEEDS) if on_cpu() else 1
         return _in_blocks(functools.partial(take_steps, program(False), path), num_blocks, shared, run)
 
     def alone(shared: Any, run: Run) -> Run:

@@ -12,7 +12,7 @@ import jax
 from jaxmdp._core import hardware
 from jaxmdp._core.tracing import is_traced
 from jaxmdp.learning.process import Process
-from jaxmdp.learning.stepping import Seeds, shapes_of
+from jaxmdp.learning.stepping import Seeds, program_of, shapes_of
 
 _REMEMBERED_PROGRAMS = 1024
 
@@ -49,7 +49,7 @@ def program_obstacle(structure: Any, leaves: tuple[jax.ShapeDtypeStruct, ...], d
 
         # This runs at once, even while the user's `jit` is tracing.
         with jax.core.eval_context(), jax.default_device(device):
-            if obstacle := kernel.obstacle(process, carry):
+            if obstacle := kernel.obstacle(program_of(process, carry), carry):
                 return obstacle
             fault = audit.disagreement(process, carry)
     except Exception as error:

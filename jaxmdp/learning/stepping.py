@@ -12,8 +12,9 @@ from jaxmdp._core import hardware
 from jaxmdp._core.batching import select
 from jaxmdp._core.hardware import on_cpu
 from jaxmdp._core.indexing import take
-from jaxmdp._core.xla import counted_while, native_while
+from jaxmdp._core.xla import native_loop
 from jaxmdp.learning.process import Carry, Clock, Process
+from jaxmdp.learning.rewriting.ordering import in_order, needs_order
 from jaxmdp.learning.rewriting.program import Program
 from jaxmdp.learning.rewriting.tables import Carried
 
@@ -53,45 +54,42 @@ def take_steps(program: Program, way: str, process: Process, seeds: Seeds, done:
     """From `done` to `stop` of this call's steps or episodes, drawing the noise a chunk at a time."""
     constants, structure = program.constants((process, stop)), jax.tree.structure(seeds.carry)
     most = hardware.MOST_NOISE // max(len(seeds.key) * program.noise_size, 1)
-    chunk = max(1, min(hardware.chunk_steps(way), most))
-    by_episode = seeds.carry.episodes is not None
+    chunk, by_episode = max(1, min(hardware.chunk_steps(way), most)), seeds.carry.episodes is not None
+    # Whether to go on depends on neither the agent nor the model.
+    rules: Any = None, None, None, process.episode_limit, process.forbidden, process.shape
+    goes_on = jax.tree_util.Partial(_goes_on, Process(*rules), stop)
+    if way == "alone":
+        seeds, steps = jax.tree.map(lambda x: x[0], seeds), functools.partial(_steps_alone, goes_on, structure)
+    else:
+        goes_on, steps = jax.vmap(goes_on), _kernel_steps if way == "kernel" else scan_steps
 
     def take_chunk(carry: Carry, count: Array) -> Carry:
         noise = draw_noise(program, constants, seeds._replace(carry=carry), chunk)
-        arrays = jax.tree.leaves(carry)
-        if way == "alone":
-            arrays = _steps_alone(program, structure, (process, stop), constants, arrays, noise, count)
-        else:
-            arrays = (_kernel_steps if way == "kernel" else scan_steps)(
-                program, constants, arrays, noise, count
-            )
-        after = structure.unflatten(arrays)
+        after = structure.unflatten(steps(program, constants, jax.tree.leaves(carry), noise, count))
         return after if by_episode else after._replace(steps=carry.steps + count)
+
+    def counted_chunk(index: Array, carry: Carry) -> Carry:
+        return take_chunk(carry, jnp.minimum(chunk, stop - done - index * chunk))
 
     with jax.named_scope("jaxmdp.chunk"):
         if by_episode:
-            goes_on = jax.vmap(lambda carry: process.goes_on(carry, stop))
-            carry = lax.while_loop(
-                lambda carry: goes_on(carry).any(),
-                lambda carry: take_chunk(carry, jnp.int32(chunk)),
-                seeds.carry,
-            )
+            whole_chunk = functools.partial(take_chunk, count=jnp.int32(chunk))
+            carry = lax.while_loop(lambda carry: goes_on(carry).any(), whole_chunk, seeds.carry)
         else:
-            count = stop - done
-            carry = lax.fori_loop(
-                jnp.int32(0),
-                -(-count // chunk),
-                lambda i, carry: take_chunk(carry, jnp.minimum(chunk, count - i * chunk)),
-                seeds.carry,
-            )
-    return seeds._replace(carry=carry)
+            carry = lax.fori_loop(jnp.int32(0), -((done - stop) // chunk), counted_chunk, seeds.carry)
+    seeds = seeds._replace(carry=carry)
+    return jax.tree.map(lambda x: x[None], seeds) if way == "alone" else seeds
+
+
+def _goes_on(process: Process, stop: Array, carry: Carry) -> Any:
+    return carry.episodes is None or process.goes_on(carry, stop)
 
 
 def draw_noise(program: Program, constants: list[Array], seeds: Seeds, count: int) -> list[Array]:
-    """That of each seed's next steps, as `[count, seeds]`."""
-    steps = seeds.carry.steps[None] + jnp.arange(count, dtype=jnp.int32)[:, None]
-    draw = jax.vmap(functools.partial(program.noise, constants))
-    return jax.vmap(lambda step: draw(seeds.clock(step)))(steps)
+    """That of the next steps, as `[count, seeds]`, or `[count]` for a seed alone."""
+    draw: Any = functools.partial(program.noise, constants)
+    draw = jax.vmap(draw) if seeds.index.ndim else draw
+    return jax.vmap(lambda n: draw(seeds.clock(seeds.carry.steps + n)))(jnp.arange(count, dtype=jnp.int32))
 
 
 def _turn(program: Program, constants: list[Array], carried: Carried, noise: list[Array]) -> Carried:
@@ -121,29 +119,31 @@ def scan_steps(
 
 
 def _steps_alone(
-    program: Program,
+    goes_on: Any,
     structure: Any,
-    shared: tuple[Process, Array],
+    program: Program,
     constants: list[Array],
     arrays: list[Array],
     noise: list[Array],
     count: Array,
 ) -> list[Array]:
-    """The same for a block of one seed, without `vmap`. Its branches stay branches, and it can be native."""
+    """The same for one seed, without `vmap`. Its branches stay branches, and its loop can be native."""
 
-    def goes_on(given: Any, carried: Carried) -> Any:
-        carry = structure.unflatten(carried.arrays)
-        return carry.episodes is None or given[0][0].goes_on(carry, given[0][1])
+    def loop(first: Array, count: Array, given: Any) -> list[Array]:
+        goes_on, constants, arrays, noise = given
 
-    def turn(given: Any, index: Array, carried: Carried) -> Carried:
-        return _turn(program, given[1], carried, [take(x, index) for x in given[2]])
+        def turn(at: tuple[Array, Carried]) -> tuple[Array, Carried]:
+            step = functools.partial(_turn, program, constants, at[1], [take(x, at[0]) for x in noise])
+            ordered = program.is_scalar and needs_order((constants, arrays))
+            return at[0] + 1, in_order(step, at[0] >> 31) if ordered else step()
 
-    start = Carried.of([x[0] for x in arrays], program.results)
-    # Whether to go on depends on neither the agent nor the model.
-    process = Process(None, None, None, shared[0].episode_limit, shared[0].forbidden, shared[0].shape)
-    given = (process, shared[1]), constants, [x[:, 0] for x in noise]
-    end = (native_while if program.is_scalar else counted_while)(goes_on, turn, given, start, count)
-    return [x[None] for x in end.settled()]
+        def has_more(at: tuple[Array, Carried]) -> Array:
+            return (at[0] < count) & goes_on(structure.unflatten(at[1].arrays))
+
+        return lax.while_loop(has_more, turn, (first, Carried.of(arrays, program.results)))[1].settled()
+
+    given = goes_on, constants, arrays, noise
+    return native_loop(loop, count, given) if program.is_scalar else loop(jnp.int32(0), count, given)
 
 
 def _kernel_steps(program: Program, *arguments: Any) -> list[Array]:

@@ -26,6 +26,22 @@ RUNS = {
 }
 
 
+def differential_q_learning(num_states, num_actions, step_size=0.1):
+    """As a user would write it."""
+
+    def act(memory, key, state):
+        coin, choice = jax.random.split(key)
+        explored = jax.random.randint(choice, (), 0, num_actions)
+        return jnp.where(jax.random.uniform(coin) < 0.3, explored, memory[0][state].argmax())
+
+    def update(memory, key, x):
+        q, mean = memory
+        error = x.reward - mean + q[x.next_state].max() - q[x.state, x.action]
+        return q.at[x.state, x.action].add(step_size * error), mean + 0.1 * step_size * error
+
+    return jaxmdp.Agent(lambda key: (jnp.zeros((num_states, num_actions)), 0.0), act, update)
+
+
 def assert_same_run(first, second):
     # A compiler may fuse a multiplication and an addition in one program and not in the other.
     assert_array_equal(first.visits, second.visits)

@@ -1,15 +1,17 @@
 """The GPU kernel gives the run that the scan gives. tests/test_device.py runs it on a GPU."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxmdp
 from jaxmdp.learning import audit, kernel, loop, path, stepping
-from tests.learning.runs import RUNS, STORE, assert_same_run
+from tests.learning.runs import RUNS, STORE, assert_same_run, differential_q_learning
 from tests.support import keys
 
 
@@ -75,6 +77,22 @@ def test_the_warps_program_passes_the_check_and_gives_the_scans_run(name, on_the
     learned = RUNS[name](keys(6), 2000)
     assert learned.path == "kernel"
     assert_same_run(learned, RUNS[name](keys(6), 2000, path="scan"))
+
+
+def test_it_takes_a_users_agent_with_episodes(any_device, monkeypatch):
+    def run(keys, path):
+        agent, cliff = differential_q_learning(48, 4), jaxmdp.problems.cliff_walking()
+        result = jaxmdp.run_agent(keys, cliff, agent, num_episodes=5, episode_limit=40, path=path)
+        return result.state, result.episode_returns, result.episode_lengths
+
+    with monkeypatch.context() as host:
+        host.setattr(kernel, "launch", launch_on_the_host)
+        host.setattr(stepping, "_kernel_steps", kernel.kernel_steps)
+        found = run(keys(6), "kernel")
+    jax.tree.map(functools.partial(assert_allclose, rtol=1e-5, atol=1e-5), found, run(keys(6), "scan"))
+    loop.advance.clear_cache()
+    traced = jax.jit(run, static_argnums=1).trace(keys(6), "kernel")
+    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
 def load_a_neighbour(monkeypatch):

@@ -2,16 +2,18 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend import core
 
 from jaxmdp._core.hardware import on_cpu
-from jaxmdp._core.xla import unfused
+from jaxmdp._core.jaxprs import literal_value
+from jaxmdp._core.xla import computed_once
 from jaxmdp.learning.rewriting.entries import ARITHMETIC, ELEMENTWISE, REARRANGING
 from jaxmdp.learning.rewriting.unroll import Unroller, is_hash
 
@@ -20,6 +22,7 @@ _SHARED, _CLOCK, _CARRY = range(3)
 # A larger array is computed where it is used, since a chunk would hold one for each step and seed.
 _MOST_AHEAD = 256
 _CHEAP = (ARITHMETIC - {"div", "rem"}) | REARRANGING
+_PLAIN = ELEMENTWISE | REARRANGING | {"dynamic_slice"}
 _IN_PLACE = {"reshape", "dynamic_update_slice", "scan"}
 _NATIVE_TYPES = [np.dtype(code) for code in "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()]
 
@@ -53,7 +56,7 @@ class Program:
             )
 
         closed, results = jax.make_jaxpr(rewrite, return_shape=True)(np.float32(0), *written.in_avals)
-        jaxpr = closed.jaxpr
+        jaxpr = _without_repeats(closed.jaxpr)
         given = [*jaxpr.constvars, *jaxpr.invars[: first + 1]]
         carried, ticking = jaxpr.invars[first + 1 :][:count], jaxpr.invars[first + 1 + count :]
         levels = (
@@ -86,8 +89,11 @@ class Program:
         )
 
     def constants(self, shared: Any) -> list[Array]:
-        # The user's `jit` may know these numbers. XLA would then round differently from a plain call.
-        inputs = unfused([np.float32(-0.0), *jax.tree.leaves(shared)])
+        # XLA must not know the zero. Under the user's `jit` it may know the others, and would round differently.
+        inputs = [np.float32(-0.0), *jax.tree.leaves(shared)]
+        numbers = {i: x for i, x in enumerate(inputs) if not jnp.ndim(x) and jnp.result_type(x).kind == "f"}
+        numbers = computed_once(lambda: numbers, jax.tree.map(jnp.ones_like, numbers))
+        inputs = [numbers.get(i, x) for i, x in enumerate(inputs)]
         return jax.core.eval_jaxpr(self.once, (), *self.literals, *inputs)
 
     def noise(self, constants: list[Array], clock: Any) -> list[Array]:
@@ -127,6 +133,26 @@ class Program:
 
 def _variables(atoms: Sequence[Any]) -> list[Any]:
     return [atom for atom in atoms if isinstance(atom, core.Var)]
+
+
+def _without_repeats(jaxpr: Any) -> Any:
+    """Computes each thing once. `act` and `update` often read the same row, and hash the same key."""
+    firsts: dict[Hashable, Any] = {}
+    renamed: dict[Any, Any] = {}
+
+    def rename(atoms: Sequence[Any]) -> list[Any]:
+        return [renamed.get(atom, atom) if isinstance(atom, core.Var) else atom for atom in atoms]
+
+    equations = []
+    for equation in jaxpr.eqns:
+        operands, is_plain = rename(equation.invars), equation.primitive.name in _PLAIN or is_hash(equation)
+        inputs = (x if isinstance(x, core.Var) else (x.aval.dtype, literal_value(x).tobytes()) for x in operands)
+        name = (equation.primitive, *inputs, *equation.params.items()) if is_plain else object()
+        if (first := firsts.setdefault(name, equation)) is equation:
+            equations.append(equation.replace(invars=operands))
+        else:
+            renamed.update(zip(equation.outvars, first.outvars))
+    return jaxpr.replace(eqns=equations, outvars=rename(jaxpr.outvars))
 
 
 def _equations(jaxpr: Any) -> Iterator[Any]:
