@@ -1,15 +1,17 @@
 """The GPU kernel gives the run that the scan gives. tests/test_device.py runs it on a GPU."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxmdp
-from jaxmdp.learning import audit, kernel, loop, path
-from tests.learning.runs import RUNS, STORE, assert_same_run
+from jaxmdp.learning import audit, kernel, loop, path, stepping
+from tests.learning.runs import RUNS, STORE, assert_same_run, differential_q_learning
 from tests.support import keys
 
 
@@ -32,7 +34,7 @@ def unchecked(any_device, monkeypatch):
 def on_the_host(any_device, monkeypatch):
     monkeypatch.setattr(kernel, "launch", launch_on_the_host)
     # The host's references cannot pass through the derivative rule.
-    monkeypatch.setattr(loop, "_kernel_steps", kernel.kernel_steps)
+    monkeypatch.setattr(stepping, "_kernel_steps", kernel.kernel_steps)
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -77,6 +79,22 @@ def test_the_warps_program_passes_the_check_and_gives_the_scans_run(name, on_the
     assert_same_run(learned, RUNS[name](keys(6), 2000, path="scan"))
 
 
+def test_it_takes_a_users_agent_with_episodes(any_device, monkeypatch):
+    def run(keys, path):
+        agent, cliff = differential_q_learning(48, 4), jaxmdp.problems.cliff_walking()
+        result = jaxmdp.run_agent(keys, cliff, agent, num_episodes=5, episode_limit=40, path=path)
+        return result.state, result.episode_returns, result.episode_lengths
+
+    with monkeypatch.context() as host:
+        host.setattr(kernel, "launch", launch_on_the_host)
+        host.setattr(stepping, "_kernel_steps", kernel.kernel_steps)
+        found = run(keys(6), "kernel")
+    jax.tree.map(functools.partial(assert_allclose, rtol=1e-5, atol=1e-5), found, run(keys(6), "scan"))
+    loop.advance.clear_cache()
+    traced = jax.jit(run, static_argnums=1).trace(keys(6), "kernel")
+    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
 def load_a_neighbour(monkeypatch):
     load = kernel.Table.load
     monkeypatch.setattr(
@@ -94,9 +112,9 @@ def lose_a_store(monkeypatch):
 
 
 def let_two_warps_race(monkeypatch):
-    run_seed = kernel.Program.run_seed
+    run_seed = kernel.Layout.run_seed
     monkeypatch.setattr(
-        kernel.Program, "run_seed", lambda self, memory, slot, *rest: run_seed(self, memory, slot % 3, *rest)
+        kernel.Layout, "run_seed", lambda self, memory, slot, *rest: run_seed(self, memory, slot % 3, *rest)
     )
 
 
@@ -108,7 +126,7 @@ def fail_to_compile(monkeypatch):
     ("plant", "cause"),
     [
         (load_a_neighbour, "differs from the scan's"),
-        (lose_a_store, "its q differs from the scan's"),
+        (lose_a_store, "its memory.q differs from the scan's"),
         (let_two_warps_race, "differs from the scan's at step 1"),
         (fail_to_compile, "failed to compile or run .ZeroDivisionError"),
     ],
@@ -151,7 +169,7 @@ def test_a_run_placed_on_the_cpu_of_a_gpu_machine_works(unchecked):
     not hasattr(plgpu, "force_gpu_interpret_mode"), reason="This JAX cannot interpret GPU kernels."
 )
 def test_the_interpreted_kernel_has_no_race(unchecked, capfd, monkeypatch):
-    monkeypatch.setattr(loop, "_kernel_steps", kernel.kernel_steps)
+    monkeypatch.setattr(stepping, "_kernel_steps", kernel.kernel_steps)
     with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
         learned = RUNS["double"](keys(5), 6, path="kernel")
     assert_same_run(learned, RUNS["double"](keys(5), 6, path="scan"))
