@@ -7,7 +7,9 @@ import sys
 SUITES = (
     "latency",
     "learning",
+    "agents",
     "planning",
+    "deep",
     "structured",
     "derivatives",
     "scaling",

@@ -7,6 +7,13 @@ import jax
 import jax.numpy as jnp
 
 
+class Step(NamedTuple):
+    state: Any
+    action: Any
+    reward: Any
+    next_state: Any
+
+
 class Tables(NamedTuple):
     successors: Any  # [S, A, K]
     probabilities: Any
@@ -46,6 +53,24 @@ def q_learning(keys, m, num_steps, episodic):
     def run(key):
         start = jnp.zeros(shape), jnp.zeros(shape), m.initial.argmax(), key
         return jax.lax.scan(step, start, length=num_steps)[0][0]
+
+    return jax.vmap(run)(keys) if keys.ndim else run(keys)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def run_agent(keys, m, agent, num_steps):
+    """Each run's total reward, on a model that never ends."""
+
+    def step(carry, _):
+        memory, state, total, key = carry
+        key, choice, move, other = jax.random.split(key, 4)
+        action = agent.act(memory, choice, state)
+        next_state, reward = m.step(move, state, action)
+        memory = agent.update(memory, other, Step(state, action, reward, next_state))
+        return (memory, next_state, total + reward, key), None
+
+    def run(key):
+        return jax.lax.scan(step, (agent.init(key), m.initial.argmax(), 0.0, key), length=num_steps)[0][2]
 
     return jax.vmap(run)(keys)
 

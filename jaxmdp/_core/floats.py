@@ -5,7 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
+
+from jaxmdp._core.xla import full_precision
 
 
 def float_type() -> np.dtype:
@@ -21,8 +23,7 @@ def unit_roundoff(dtype: Any) -> float:
 
 
 def contract(subscripts: str, *operands: Array) -> Array:
-    """An einsum at full precision: by default a GPU rounds float32 products to 10 bits."""
-    return jnp.einsum(subscripts, *operands, precision=lax.Precision.HIGHEST)
+    return jnp.einsum(subscripts, *operands, precision=full_precision(operands[0].dtype))
 
 
 def kahan_add(total: Array, remainder: Array, term: Array) -> tuple[Array, Array]:

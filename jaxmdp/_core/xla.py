@@ -22,6 +22,17 @@ def maxima(*vectors: Array) -> tuple[Array, ...]:
     return lax.reduce(vectors, lowest, lambda xs, ys: tuple(map(lax.max, xs, ys)), (0,))
 
 
+def full_precision(dtype: Any) -> Any:
+    """For a product of matrices. By default a GPU rounds float32 inputs to 10 bits.
+
+    On a CPU, JAX 0.12 answers `HIGHEST` with a routine that is up to ten times slower, so there we name the type.
+    """
+    if not on_cpu():
+        return lax.Precision.HIGHEST
+    presets = lax.DotAlgorithmPreset
+    return presets.F64_F64_F64 if dtype == np.float64 else presets.F32_F32_F32
+
+
 def computed_once(function: Callable[[], T], like: T) -> T:
     """Keeps a CPU from fusing `function` into each of its users. JAX 0.10 fuses across a barrier, but no branch."""
     return lax.cond(lax.optimization_barrier(True), function, lambda: like) if on_cpu() else function()

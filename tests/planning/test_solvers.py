@@ -157,7 +157,7 @@ def test_every_contraction_is_at_full_precision():
 
     found = equations(jax.make_jaxpr(jax.grad(everything))(0.9).jaxpr)
     precisions = {e.params["precision"] for e in found if e.primitive.name == "dot_general"}
-    assert precisions == {(jax.lax.Precision.HIGHEST,) * 2}
+    assert precisions == {jax.lax.DotAlgorithmPreset.F32_F32_F32}
 
 
 def test_a_policy_by_name():

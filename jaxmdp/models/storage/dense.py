@@ -13,7 +13,7 @@ from jaxmdp._core.floats import contract
 from jaxmdp._core.indexing import choose_rows
 from jaxmdp._core.pytrees import pytree, static
 from jaxmdp._core.reductions import split_last_axis
-from jaxmdp._core.xla import unfused
+from jaxmdp._core.xla import full_precision, unfused
 from jaxmdp.models.categorical import categorical
 from jaxmdp.models.rows import by_outcome, finite_part
 from jaxmdp.models.storage.base import RowFunction, Storage, TableSampler, Terms
@@ -56,7 +56,7 @@ class DenseStorage(Storage):
     def expect(self, values: Array) -> Array:
         num_blocks, *pairs, width = self.blocks.shape
         # With the matrix first, as einsum does not promise, a CPU is up to four times as fast.
-        product = functools.partial(lax.dot_general, precision=lax.Precision.HIGHEST)
+        product = functools.partial(lax.dot_general, precision=full_precision(values.dtype))
         if num_blocks == 1:
             return product(self.blocks.reshape(-1, width), values, (((1,), (0,)), ((), ()))).reshape(pairs)
         pieces = (
