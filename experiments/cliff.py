@@ -16,6 +16,6 @@ for name, learner in {"Q-learning": jaxmdp.q_learning, "SARSA": jaxmdp.sarsa}.it
     plot.bands(episodes, learned.episode_lengths, ax=by_length, label=name)
     print(f"{name} earns {returns[:, 400:].mean():.1f} an episode in episodes 401 to 500.")
 by_reward.set(xlabel="episode", ylabel="mean reward of the episode", ylim=(-100, 0))
-by_length.set(xlabel="episode", ylabel="steps of the episode", yscale="log")
+by_length.set(xlabel="episode", ylabel="steps of the episode", ylim=(0, 100))
 by_reward.legend()
 save(figure, "cliff")

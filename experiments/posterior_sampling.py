@@ -62,7 +62,9 @@ run = jaxmdp.run_agent(
 )
 regret, sampled = (np.cumsum(x, 1) for x in (run.records, best - run.episode_returns))
 print(f"An episode is worth {best:.2f} at best. The last one loses {run.records[:, -1].mean():.2f}.")
-print(f"The regret of {EPISODES} episodes is {regret[:, -1].mean():.1f}, or by rewards {sampled[:, -1].mean():.1f}.")
+print(
+    f"The regret of {EPISODES} episodes is {regret[:, -1].mean():.1f}, or by rewards {sampled[:, -1].mean():.1f}."
+)
 
 figure, ax = panels(1)
 plot.bands(np.arange(1, EPISODES + 1), regret, ax=ax).set(xlabel="episode", ylabel="regret so far")

@@ -26,7 +26,10 @@ def mean_error(trace_decay, step_size):
     ).records.mean()
 
 
-decays, step_sizes = [0, 0.4, 0.8, 0.9, 0.95, 0.99], np.array([0, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.6, 0.8, 1])
+decays, step_sizes = (
+    [0, 0.4, 0.8, 0.9, 0.95, 0.99],
+    np.array([0, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.6, 0.8, 1]),
+)
 errors = np.nan_to_num(jaxmdp.sweep(mean_error, trace_decay=decays, step_size=step_sizes), nan=np.inf)
 
 figure, ax = panels(1)

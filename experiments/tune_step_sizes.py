@@ -42,11 +42,15 @@ for key in jax.random.split(jax.random.key(0), 100):
     errors.append(loss)
 
 figure, (by_turn, by_visit) = panels(2)
-by_turn.semilogy(errors)
-by_turn.set(xlabel="step of Adam", ylabel=f"RMS error after {STEPS} updates")
+by_turn.plot(errors)
+by_turn.set(xlabel="step of Adam", ylabel=f"RMS error after {STEPS} updates", ylim=(0, None))
 print("The tuned schedule is (1 + n / {:.1f})**-{:.2f}.".format(*jnp.exp(logs)))
 visits = np.arange(STEPS)
-for name, parameters in {"1 / (1 + n)": jnp.zeros(2), "default": jnp.log(jnp.array([10, 1])), "tuned": logs}.items():
+for name, parameters in {
+    "1 / (1 + n)": jnp.zeros(2),
+    "default": jnp.log(jnp.array([10, 1])),
+    "tuned": logs,
+}.items():
     by_visit.loglog(1 + visits, schedule(parameters)(visits), label=name)
     print(f"On 1,000 new seeds, {name} leaves {error(schedule(parameters), jax.random.key(1), 1000):.3f}.")
 by_visit.set(xlabel="update", ylabel="step size")

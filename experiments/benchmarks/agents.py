@@ -65,7 +65,9 @@ def by_seeds(name, mdp, num_seeds):
     run, exact = functools.partial(jaxmdp.q_learning, num_steps=num_steps), jaxmdp.solve(mdp).q_values
     plain, jitted = timed(lambda: run(keys, mdp), 0.5), timed(functools.partial(jax.jit(run), keys, mdp), 0.5)
     # One key gives a plain scan, with no `vmap`.
-    peer = timed(lambda: textbook.q_learning(keys[0] if num_seeds == 1 else keys, tables, num_steps, False), 0.5)
+    peer = timed(
+        lambda: textbook.q_learning(keys[0] if num_seeds == 1 else keys, tables, num_steps, False), 0.5
+    )
     assert np.abs(plain.result.q_values - exact).mean() < 2 * np.abs(peer.result - exact).mean()
     rates = (rate(timing, num_seeds, num_steps) for timing in (plain, jitted, peer))
     row(name, f"{num_seeds:,}", *rates, f"{peer.warm / plain.warm:.1f}x", duration(plain.first))
@@ -73,7 +75,16 @@ def by_seeds(name, mdp, num_seeds):
 
 if __name__ == "__main__":
     store = problems.retail_store(discount=0.95)
-    header("Differential Q-learning", "Plain", "`jit`", "Textbook", "Numba", "Over textbook", "Over Numba", "First")
+    header(
+        "Differential Q-learning",
+        "Plain",
+        "`jit`",
+        "Textbook",
+        "Numba",
+        "Over textbook",
+        "Over Numba",
+        "First",
+    )
     own_agent("Store, 256 seeds", store, 256, 20_000)
     for size in (100, 100_000):
         own_agent(f"{size:,} states, 64 seeds", problems.garnet(KEY, num_states=size), 64, 100_000)

@@ -94,7 +94,7 @@ def _operands_read(equation: Any, wanted: list[bool], skip: str) -> list[Any]:
     return list(itertools.compress(equation.invars, [True] * (len(equation.invars) - len(read)) + read))
 
 
-def _apply(equation: Any, *operands: Any) -> list[Any]:
+def apply_equation(equation: Any, *operands: Any) -> list[Any]:
     variables = [core.Var(atom.aval) for atom in equation.invars]
     info = core.DebugInfo("equation", "equation", None, None)
     alone = core.Jaxpr(
@@ -128,7 +128,7 @@ def _rebuilt(equation: Any, operands: list[Any]) -> list[Any]:
         return functools.partial(run_with_floats_as_arrays, closed, *first, inner=True)
 
     if not _holds_numbers(equation):
-        return _apply(equation, *operands)
+        return apply_equation(equation, *operands)
     if name == "jit":
         return function(params["jaxpr"])(*operands)
     if name == "cond":
@@ -138,7 +138,7 @@ def _rebuilt(equation: Any, operands: list[Any]) -> list[Any]:
         test = function(params["cond_jaxpr"], *operands[:middle])
         body = function(params["body_jaxpr"], *operands[middle:end])
         return lax.while_loop(lambda carry: test(*carry)[0], lambda carry: body(*carry), operands[end:])
-    constants, carried = _scan_counts(equation)
+    constants, carried = scan_counts(equation)
     body = function(params["jaxpr"], *operands[:constants])
 
     def turn(carry: list[Any], inputs: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -165,7 +165,7 @@ def _holds_numbers(equation: Any) -> bool:
     )
 
 
-def _scan_counts(equation: Any) -> tuple[int, int]:
+def scan_counts(equation: Any) -> tuple[int, int]:
     """Its constants and its carried values. Those that it scans over or stacks have one more axis outside."""
     (body,) = _inner(equation)
     unscanned, carried = (
@@ -228,7 +228,7 @@ def _rule(equation: Any, order: int) -> Hashable:
 
     def derivative(*operands: Any) -> Any:
         def function(values: dict[int, Any]) -> list[Any]:
-            results = _apply(equation, *(values.get(i, x) for i, x in enumerate(operands)))
+            results = apply_equation(equation, *(values.get(i, x) for i, x in enumerate(operands)))
             return [x for x in results if jnp.issubdtype(x.dtype, jnp.inexact)]
 
         point = {i: operands[i] for i in moving}

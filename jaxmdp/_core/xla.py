@@ -58,6 +58,11 @@ def unfused(x: T) -> T:
     return lax.optimization_barrier(x)
 
 
+def has_native_vector_loops() -> bool:
+    """From JAX 0.12, XLA compiles a loop over short vectors into one function too, if its arrays are small."""
+    return jax.__version_info__ >= (0, 12)
+
+
 def native_loop(loop: Callable[[Array, Array, Any], T], count: Array, arrays: Any) -> T:
     """`loop(0, count, arrays)`, which counts from the one to the other, compiled for a CPU into one function.
 

@@ -18,8 +18,9 @@ from jaxmdp._core.progress import in_segments, progress_bar
 from jaxmdp._core.tracing import is_traced, is_tracing
 from jaxmdp.learning.derivatives import advance_differentiably
 from jaxmdp.learning.loop import Plan, Run, advance, pad_seeds
+from jaxmdp.learning.stepping import program_of, shapes_of
 
-_SEGMENT_SECONDS = 0.25
+_SEGMENT_SECONDS, _ENTRY_SECONDS = 0.25, 4e-8
 # The first segment is this many updates, or reads this many table entries, whichever is less.
 _FIRST_UPDATES, _FIRST_ENTRIES = 2**20, 2**28
 
@@ -33,6 +34,10 @@ def drive(plan: Plan, run: Run, count: int, *, path: str, sharding: Any, progres
     num_seeds, by_episode = max(math.prod(shape), 1), carry.episodes is not None
     entries = max(sum(x.size for x in jax.tree.leaves(carry.memory)), 1)
     length = 1 if by_episode else max(1, min(_FIRST_UPDATES // num_seeds, _FIRST_ENTRIES // entries))
+    # A segment copies the memory, so it must be long enough to pay for that.
+    seconds = max(_SEGMENT_SECONDS, _ENTRY_SECONDS * entries * on_cpu())
+    if seconds > _SEGMENT_SECONDS and not by_episode and _takes_scalar_steps(plan, run):
+        length = max(length, entries // num_seeds)
     # XLA runs a sequential loop on one core, so each core gets some of the seeds and a call of its own.
     threads = num_seeds > 1 and on_cpu() and sharding is None
     num_parts = min(cores(), num_seeds) if threads else 1
@@ -41,8 +46,9 @@ def drive(plan: Plan, run: Run, count: int, *, path: str, sharding: Any, progres
 
     parts = _split(run, num_parts) if num_parts > 1 else [run]
     if num_parts > 1 or not count:
-        # This compiles once for all threads, and makes any record of step 0.
-        parts = [segment(part, np.int32(0), np.int32(0)) for part in parts]
+        # This compiles once for all threads. A run of no steps still makes any record of step 0.
+        begun = 1 if count else len(parts)
+        parts[:begun] = [segment(part, np.int32(0), np.int32(0)) for part in parts[:begun]]
 
     unit = "episodes" if by_episode else "steps"
     with ThreadPoolExecutor(len(parts)) as pool, progress_bar(progress, unit, count) as show:
@@ -53,8 +59,12 @@ def drive(plan: Plan, run: Run, count: int, *, path: str, sharding: Any, progres
             show(done + length)
             return None if any(_fell_short(part, done + length) for part in parts) else done + length
 
-        in_segments(take_segment, count, length, _SEGMENT_SECONDS)
+        in_segments(take_segment, count, length, seconds)
     return _join(parts, shape) if num_parts > 1 else parts[0]
+
+
+def _takes_scalar_steps(plan: Plan, run: Run) -> bool:
+    return program_of(plan.process, shapes_of(run.seeds.carry, len(run.shape))).is_scalar
 
 
 def _fell_short(run: Run, count: int) -> bool:

@@ -16,6 +16,7 @@ from jaxmdp._core.capture import Captured
 from jaxmdp._core.compiling import compiled
 from jaxmdp._core.hardware import on_cpu
 from jaxmdp._core.indexing import take
+from jaxmdp.learning.grouping import Grouping, grouping, padded_size
 from jaxmdp.learning.process import Carry, Process
 from jaxmdp.learning.stepping import Seeds, program_of, shapes_of, take_steps
 
@@ -77,27 +78,27 @@ def advance(plan: Plan, run: Run, begin: Any, end: Any, *, path: str, sharding: 
     program = functools.cache(functools.partial(program_of, plan.process, carry))
     by_episode = carry.episodes is not None
 
-    def together(shared: Any, run: Run) -> Run:
-        num_blocks = -(-run.shape[0] // hardware.CPU_SEEDS) if on_cpu() else 1
-        return _in_blocks(functools.partial(take_steps, program(False), path), num_blocks, shared, run)
+    def in_groups(group: Grouping, shared: Any, run: Run) -> Run:
+        if group.size == 1:
+            stepper = functools.partial(take_steps, program(by_episode), "alone")
+        else:
+            stepper = functools.partial(take_steps, program(False), path)
+        return _in_groups(stepper, group, shared, run)
 
-    def alone(shared: Any, run: Run) -> Run:
-        return _in_blocks(
-            functools.partial(take_steps, program(by_episode), "alone"), run.shape[0], shared, run
-        )
-
-    def runs_alone(count: int) -> bool:
-        if path == "kernel" or not on_cpu() or not count:
-            return False
-        if count <= hardware.SEEDS_ALONE:
-            return program(by_episode).is_scalar or program(by_episode).branches
-        return program(False).branches
+    def maps_a_batch(batch: int, count: int) -> bool:
+        """Whether a `vmap` outside becomes a loop. It must never reach a seed that runs alone."""
+        group = grouping(program, carry, batch * count)
+        return group.size == 1 or (group.is_native and count >= hardware.LANES)
 
     def choose(batch: int, shared: Any, run: Run) -> Run:
-        """A `vmap` outside, of `batch` elements, counts as more seeds. It must never reach a seed that runs alone."""
-        if not runs_alone(batch * run.shape[0]):
-            return together(shared, run)
-        mapped = jax.custom_batching.custom_vmap(alone)
+        """A `vmap` outside, of `batch` elements, counts as more seeds."""
+        count = run.shape[0]
+        if path == "kernel" or not on_cpu() or not batch * count:
+            return advance_block(functools.partial(take_steps, program(False), path), shared, run)
+        group = grouping(program, carry, batch * count)
+        if batch > 1 and not maps_a_batch(batch, count):
+            return in_groups(group._replace(is_native=False), shared, run)
+        mapped = jax.custom_batching.custom_vmap(functools.partial(in_groups, group))
         mapped.def_vmap(functools.partial(choose_for_batch, batch))
         return mapped(shared, run)
 
@@ -107,7 +108,7 @@ def advance(plan: Plan, run: Run, begin: Any, end: Any, *, path: str, sharding: 
         def element(index: Array) -> Run:
             return each(*jax.tree.map(lambda x, flag: take(x, index) if flag else x, arguments, flags))
 
-        if runs_alone(batch * count * arguments[1].shape[-1]):
+        if count == 1 or (count and maps_a_batch(batch * count, arguments[1].shape[-1])):
             results = lax.map(element, jnp.arange(count))
         else:
             results = jax.vmap(each, jax.tree.map(lambda flag: 0 if flag else None, flags))(*arguments)
@@ -121,19 +122,20 @@ def pad_seeds(x: Array, multiple: int) -> Array:
     return jnp.concatenate([x, jnp.repeat(x[-1:], -len(x) % multiple, 0)])
 
 
-def _in_blocks(stepper: Stepper, num_blocks: int, shared: Any, run: Run) -> Run:
+def _in_groups(stepper: Stepper, group: Grouping, shared: Any, run: Run) -> Run:
     count, whole = run.shape[0], functools.partial(advance_block, stepper, shared)
-    if num_blocks <= 1:
+    num_groups = -(-count // group.size)
+    size = -(-count // num_groups)
+    size = padded_size(size) if group.is_native else size
+    if (num_groups, size) == (1, count):
         return whole(run)
 
-    # A block takes every n-th seed, so that seeds which XLA shards by itself stay on their devices.
+    # A group takes every n-th seed, so that seeds which XLA shards by itself stay on their devices.
     def split(x: Array) -> Array:
-        return (
-            pad_seeds(x, num_blocks).reshape(-(-count // num_blocks), num_blocks, *x.shape[1:]).swapaxes(0, 1)
-        )
+        return pad_seeds(x, size * num_groups).reshape(size, num_groups, *x.shape[1:]).swapaxes(0, 1)
 
     def join(x: Array) -> Array:
-        return x.swapaxes(0, 1).reshape(x.shape[0] * x.shape[1], *x.shape[2:])[:count]
+        return x.swapaxes(0, 1).reshape(size * num_groups, *x.shape[2:])[:count]
 
     return jax.tree.map(join, lax.map(whole, jax.tree.map(split, run)))
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxmdp._core.batching import when
 from jaxmdp._core.compiling import compiled
-from jaxmdp.models.graph import can_end, ending_pairs, settle, with_loops_ended
+from jaxmdp.models.graph import can_end, ending_pairs, settle, taken_pairs, with_loops_ended
 from jaxmdp.models.mdp import MDP
 from jaxmdp.models.operators import expect, prepare_for_planning, reward_error
 
@@ -37,13 +37,6 @@ class Graph(Protocol):
 
     def settle(self, update: Callable[[Mask], Mask], start: Mask) -> Mask:
         """Repeats `update` until it changes nothing."""
-
-
-def taken_pairs(mdp: MDP, policy: Array | None) -> Array:
-    if policy is None:
-        return mdp.allowed
-    actions = jnp.arange(mdp.num_actions, dtype=policy.dtype)
-    return mdp.allowed & (policy > 0 if policy.ndim == 2 else policy[:, None] == actions[None])
 
 
 def pairs_entering(mdp: MDP, states: Array) -> Array:

@@ -6,33 +6,92 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.tree_util import Partial
 
-from jaxmdp._core.batching import when
+from jaxmdp._core.batching import has_one_cpu, when
 from jaxmdp._core.compiling import compiled
+from jaxmdp._core.host import on_host
+from jaxmdp._core.indexing import MAX_INT32
 from jaxmdp._core.tracing import is_abstract, is_traced
 from jaxmdp.models.chain import average, chain_of
+from jaxmdp.models.listing import Listing, listed_entries
 from jaxmdp.models.mdp import MDP
 from jaxmdp.models.operators import expect
 from jaxmdp.models.options import is_one
+from jaxmdp.models.storage.base import Storage
+
+# A call to the host costs about this many sweeps, and a model of this many states is never much deeper.
+_SHALLOW_DEPTH, _SHALLOW_STATES = 64, 500
+
+
+def settle_within(update: Callable[[Array], Array], start: Array, most: Array | int) -> tuple[Array, Array]:
+    """Repeats `update` until it changes nothing, or `most` times. Also says whether the last one changed anything."""
+
+    def step(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        new = update(carry[0])
+        return new, (new != carry[0]).any(), carry[2] + 1
+
+    first = start, jnp.bool_(True), jnp.int32(0)
+    return lax.while_loop(lambda carry: carry[1] & (carry[2] < most), step, first)[:2]
 
 
 def settle(update: Callable[[Array], Array], start: Array) -> Array:
-    """Repeats `update` until it changes nothing."""
+    return settle_within(update, start, MAX_INT32)[0]
 
-    def step(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        new = update(carry[0])
-        return new, (new != carry[0]).any()
 
-    return lax.while_loop(lambda carry: carry[1], step, (start, jnp.bool_(True)))[0]
+def taken_pairs(mdp: MDP, policy: Array | None) -> Array:
+    if policy is None:
+        return mdp.allowed
+    actions = jnp.arange(mdp.num_actions, dtype=policy.dtype)
+    return mdp.allowed & (policy > 0 if policy.ndim == 2 else policy[:, None] == actions[None])
+
+
+def _search(
+    mdp: MDP,
+    policy: Array | None,
+    update: Callable[[Array], Array],
+    start: Array,
+    finish: Callable[[Listing, np.ndarray], np.ndarray],
+) -> Array:
+    """`settle`, which takes a sweep for each step of the graph's depth. The host finishes a deep search at once."""
+    if mdp.num_states <= _SHALLOW_STATES or not has_one_cpu() or not listed_entries(mdp.storage):
+        return settle(update, start)
+
+    def listed(storage: Storage, pairs: np.ndarray, found: np.ndarray) -> np.ndarray:
+        return finish(Listing.of(storage, pairs, merged=True), found)
+
+    def on_the_host(found: Array) -> Array:
+        return on_host(listed, found, mdp.storage, mdp.live & taken_pairs(mdp, policy), found)
+
+    found, changed = settle_within(update, start, _SHALLOW_DEPTH)
+    return when(changed, on_the_host, found)
 
 
 def can_reach(mdp: MDP, policy: Array | None, targets: Array) -> Array:
     """The states from which a policy may reach a target. Without one, those from which any policy may."""
     mdp, policy = lax.stop_gradient((mdp, policy))
     chances = (lambda x: expect(mdp, x).max(1)) if policy is None else chain_of(mdp, policy).expect
-    return settle(lambda reached: reached | (chances(reached.astype(mdp.dtype)) > 0), targets)
+
+    def extend(reached: Array) -> Array:
+        return reached | (chances(reached.astype(mdp.dtype)) > 0)
+
+    return _search(mdp, policy, extend, targets, lambda graph, reached: graph.outwards(reached)[1] >= 0)
+
+
+def recurrent_state(mdp: MDP, policy: Array) -> Array:
+    """A state in one of the closed classes of a policy that never ends."""
+    mdp, policy = lax.stop_gradient((mdp, policy))
+    taken, states = taken_pairs(mdp, policy), jnp.arange(mdp.num_states, dtype=jnp.int32)
+
+    def highest_in_reach(labels: Array) -> Array:
+        return jnp.maximum(labels, jnp.where(taken, mdp.storage.highest(labels)[0], 0).max(1))
+
+    # Label each state with the highest that it can reach. The lowest label is a recurrent state.
+    return _search(
+        mdp, policy, highest_in_reach, states, lambda graph, x: 0 * x + graph.components.argmin()
+    ).min()
 
 
 def can_end(mdp: MDP, policy: Array | None) -> Array:

@@ -162,13 +162,15 @@ def as_terminal(terminal: Any, num_states: int, names: Names, argument: str = "t
     states = np.atleast_1d(array)
     if names and resolved is listed and states.ndim == 1 and not isinstance(array, jax.Array):
         states = np.array(resolve_numbers(states.tolist(), axis, argument))
-    unknown = states[~np.isin(states, np.arange(num_states))]
-    if states.ndim > 1 or unknown.size or len(np.unique(states)) < len(states):
+    known = (states >= 0) & (states < num_states) & (states == np.floor(states))
+    mask = np.zeros(num_states, bool)
+    mask[states[known].astype(int)] = True
+    if states.ndim > 1 or mask.sum() < len(states):
         raise ValueError(
             f"{argument} must be a mask of shape [S] = ({num_states},), or list distinct states from 0 to "
             f"{num_states - 1}, not {states}."
         )
-    return np.isin(np.arange(num_states), states)
+    return mask
 
 
 def _is_mask(array: Any, num_states: int) -> bool:

@@ -12,7 +12,7 @@ from jaxmdp._core.inputs import require_choice
 from jaxmdp._core.tracing import is_traced, stand_in
 from jaxmdp._core.types import Policy
 from jaxmdp.models.chain import average
-from jaxmdp.models.graph import can_end, can_reach, settle, undiscounted, with_loops_ended
+from jaxmdp.models.graph import can_end, can_reach, recurrent_state, undiscounted, with_loops_ended
 from jaxmdp.models.mdp import MDP, require_model
 from jaxmdp.models.operators import with_complement
 from jaxmdp.models.policies import as_policy
@@ -134,12 +134,7 @@ def _stationary(
 ) -> tuple[Array, Array, Array]:
     mdp, _, controls = admit(with_complement(mdp, 0), Choice(), Controls(valid=valid))
     system, states = System.of(mdp, policy, is_unpinned(mdp)), jnp.arange(mdp.num_states, dtype=jnp.int32)
-    frozen, taken = lax.stop_gradient(mdp), as_probabilities(mdp, policy) > 0
-    # Label each state with the highest that it can reach. The lowest label is a recurrent state.
-    labels = settle(
-        lambda x: jnp.maximum(x, jnp.where(taken, frozen.storage.highest(x)[0], 0).max(1)), states
-    )
-    hubs = jnp.where(system.deflated, states == labels.min(), mdp.terminal)
+    hubs = jnp.where(system.deflated, states == recurrent_state(mdp, policy), mdp.terminal)
     accepted = (controls.refusal == Status.CONVERGED) & can_reach(mdp, policy, hubs).all()
     shares = long_run_shares(system, mdp.initial, _limit(mdp, accepted), evaluation)[0]
     shares = jnp.where(mdp.terminal, 0, shares)

@@ -51,7 +51,7 @@ def reach_probability(
         >>> round(float(jaxmdp.reach_probability(lake, [2]).values[0]), 4)
         1.0
         >>> round(float(jaxmdp.reach_probability(lake, [2], policy=["right"] * 6).values[0]), 4)
-        0.7805
+        0.8
     """
     require_model(mdp)
     if targets is None:

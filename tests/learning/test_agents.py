@@ -37,8 +37,9 @@ def any_allowed(memory, key, state):
     return jax.random.categorical(key, jnp.where(jnp.asarray(PROBLEM.allowed)[state], 0, -jnp.inf))
 
 
+TYPES = jnp.int32, jnp.int32, float, jnp.int32, float, bool, bool, jnp.int32, jnp.int32
 DIARIST = jaxmdp.Agent(
-    lambda key: Diary(jaxmdp.Experience(*np.zeros((9, ROWS), bool)), key, 0), any_allowed, write
+    lambda key: Diary(jaxmdp.Experience(*(jnp.zeros(ROWS, x) for x in TYPES)), key, 0), any_allowed, write
 )
 
 
@@ -75,10 +76,9 @@ def by_episode():
 
 
 def test_each_seed_stops_after_its_own_episodes(by_episode):
-    for seed in map(
-        lambda i: element(jax.device_get((by_episode.state, *reports(by_episode))), i), range(80)
-    ):
-        state, returns, lengths, records, curve = seed
+    results = jax.device_get((by_episode.state, *reports(by_episode)))
+    for seed in range(80):
+        state, returns, lengths, records, curve = element(results, seed)
         x = state.memory.rows
         ends = np.flatnonzero(x.terminated | x.truncated) + 1
         assert (len(ends), ends[-1], x.step.max() + 1) == (30, state.steps, state.steps)
@@ -132,7 +132,7 @@ def test_other_seeds_devices_and_sweeps_change_nothing(no_compiling):
         return jaxmdp.run_agent(seeds, ROBOT, differential_q_learning(6, 4, step_size), 3000).memory
 
     many = study(keys(80))
-    assert abs(many[1].mean() - jaxmdp.solve_average(ROBOT).gain) < 0.3
+    assert abs(np.median(many[1]) - jaxmdp.solve_average(ROBOT).gain) < 0.1
     assert_same(study(keys(80)[5]), element(many, 5))
     with no_compiling():
         other = study(keys(80)[5], 0.2)

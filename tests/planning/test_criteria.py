@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -226,9 +226,9 @@ def test_the_total_is_the_best_among_policies_that_end(solver, table):
     loops = ((table.transitions.diagonal(0, 0, 2).T == 1) & (table.rewards == 0)).all(1)
     table = reference.table(*table[:3], terminal=table.terminal | loops)
     ending = [policy for policy in reference.every_policy(table) if reference.ends(table, policy)]
-    if not ending:
-        assert solution.status == Status.NEVER_ENDS
-    elif max(reference.gains(table, policy).max() for policy in reference.every_policy(table)) > 1e-9:
+    # The models in which some state cannot end are in test_ends.py.
+    assume(ending)
+    if max(reference.gains(table, policy).max() for policy in reference.every_policy(table)) > 1e-9:
         assert solution.status == Status.UNBOUNDED
     else:
         best = np.max([reference.evaluate(table, policy) for policy in ending], 0)
@@ -246,8 +246,11 @@ def test_pitfalls_at_a_discount_of_one(name):
         assert_within_bound(solution, np.array(case["expected"]["V"]))
         assert solution.error_bound < 1e-3
         assert solution.policy[:-1].tolist() == case["expected"]["policy"][:-1]
-        with pytest.raises(SolveError, match="under this policy state 0 cannot"):
-            jaxmdp.evaluate(mdp, [0] * mdp.num_states)
+        if name == "discount_one_zero_loop":
+            assert not jaxmdp.evaluate(mdp, [0] * mdp.num_states).values.any()
+        else:
+            with pytest.raises(SolveError, match="under this policy state 0 cannot"):
+                jaxmdp.evaluate(mdp, [0] * mdp.num_states)
         with pytest.raises(ValueError, match="may never end"):
             jaxmdp.monte_carlo(KEY, mdp, [0] * mdp.num_states, 10)
         with pytest.raises(SolveError, match="must end"):

@@ -124,7 +124,7 @@ def test_the_chance_of_reaching_a_target(minimise, search):
 
 
 def ledge(risk, pit=-1.0, form="sparse", **options):
-    """From the start: walk to the goal by way of a free step, or jump at a risk of the pit. The goal is a free cycle."""
+    """From the start: walk to the goal by a free step, or jump at a risk of the pit. The goal is a free cycle."""
     successors = np.array([[[1, 1], [2, 4]], [[2, 0], [2, 0]], [[3, 3]] * 2, [[2, 2]] * 2, [[4, 4]] * 2])
     chances = jnp.broadcast_to(jnp.array([1 - risk, risk]), (5, 2, 2))
     rewards = jnp.broadcast_to(jnp.array([[-3, 5], [0, -1], [0, 0], [0, 0], [pit, -1]])[..., None], (5, 2, 2))

@@ -10,11 +10,7 @@ from jaxmdp._core.inputs import as_number
 from jaxmdp._core.pytrees import pytree
 from jaxmdp._core.types import Scalar
 from jaxmdp.learning.agent import Experience
-from jaxmdp.learning.agents.tabular import (
-    Learner,
-    Tables,
-    spare_bits,
-)
+from jaxmdp.learning.agents.tabular import Learner, Tables, spare_bits
 from jaxmdp.learning.options import Options, Settings, lists_options
 from jaxmdp.learning.result import Learned, Seeds
 from jaxmdp.learning.run import run_learner

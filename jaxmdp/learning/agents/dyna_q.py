@@ -10,14 +10,7 @@ from jaxmdp._core.indexing import take
 from jaxmdp._core.inputs import as_count
 from jaxmdp._core.pytrees import pytree, static
 from jaxmdp.learning.agent import Experience
-from jaxmdp.learning.agents.tabular import (
-    Learner,
-    Tables,
-    counted,
-    put,
-    spare_bits,
-    with_average,
-)
+from jaxmdp.learning.agents.tabular import Learner, Tables, counted, put, spare_bits, with_average
 from jaxmdp.learning.options import Options, Settings, lists_options
 from jaxmdp.learning.result import Learned, Seeds
 from jaxmdp.learning.run import run_learner

@@ -8,14 +8,7 @@ from jax import Array, lax
 from jaxmdp._core.indexing import take
 from jaxmdp._core.pytrees import pytree
 from jaxmdp.learning.agent import Experience
-from jaxmdp.learning.agents.tabular import (
-    Learner,
-    Tables,
-    put,
-    spare_bits,
-    stops,
-    visit_all,
-)
+from jaxmdp.learning.agents.tabular import Learner, Tables, put, spare_bits, stops, visit_all
 from jaxmdp.learning.options import MultiStepOptions, Settings, lists_options
 from jaxmdp.learning.result import Learned, Seeds
 from jaxmdp.learning.run import run_learner

@@ -12,11 +12,7 @@ from jaxmdp._core.inputs import as_count
 from jaxmdp._core.pytrees import pytree, static
 from jaxmdp.learning import defaults
 from jaxmdp.learning.agent import Experience
-from jaxmdp.learning.agents.tabular import (
-    Learner,
-    Tables,
-    stops,
-)
+from jaxmdp.learning.agents.tabular import Learner, Tables, stops
 from jaxmdp.learning.options import MultiStepOptions, Settings, lists_options
 from jaxmdp.learning.result import Learned, Seeds
 from jaxmdp.learning.run import run_learner

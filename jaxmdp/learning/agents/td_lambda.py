@@ -8,9 +8,7 @@ from jaxmdp._core.indexing import take
 from jaxmdp._core.pytrees import pytree
 from jaxmdp._core.types import Numbers, Policy, Scalar
 from jaxmdp.learning.agent import Experience
-from jaxmdp.learning.agents.tabular import (
-    Tables,
-)
+from jaxmdp.learning.agents.tabular import Tables
 from jaxmdp.learning.agents.traces import Traced, Traces
 from jaxmdp.learning.exploration import behaviour
 from jaxmdp.learning.options import EpisodeOptions, Settings, lists_options

@@ -11,15 +11,7 @@ from jaxmdp._core.pytrees import pytree, static
 from jaxmdp._core.types import Scalar
 from jaxmdp.learning import defaults
 from jaxmdp.learning.agent import Experience
-from jaxmdp.learning.agents.tabular import (
-    Learner,
-    Tables,
-    counted,
-    put,
-    spare_bits,
-    stops,
-    with_average,
-)
+from jaxmdp.learning.agents.tabular import Learner, Tables, counted, put, spare_bits, stops, with_average
 from jaxmdp.learning.rounding import add_unbiased
 from jaxmdp.learning.schedules import Schedule
 from jaxmdp.models.checks import Fault

@@ -14,7 +14,7 @@ from jax import Array
 from jax.extend import core
 
 from jaxmdp._core import hardware
-from jaxmdp._core.jaxprs import _apply
+from jaxmdp._core.jaxprs import apply_equation
 from jaxmdp._core.xla import unfused
 
 T = TypeVar("T")
@@ -34,12 +34,12 @@ def in_order(function: Callable[[], T], zero: Array) -> T:
     for equation in jaxpr.eqns:
         operands, first = list(map(value, equation.invars)), _ACCESSES.get(equation.primitive.name)
         if first is None or not _is_large(equation.invars[0].aval):
-            known.update(zip(equation.outvars, _apply(equation, *operands)))
+            known.update(zip(equation.outvars, apply_equation(equation, *operands)))
             continue
         if token is not None:
             operands[first] = operands[first] + token.astype(jnp.result_type(operands[first]))
         # The barriers keep XLA from repeating the access inside each of its users.
-        (result,) = unfused(_apply(equation, *operands))
+        (result,) = unfused(apply_equation(equation, *operands))
         known[equation.outvars[0]] = result
         token = unfused((result[(0,) * result.ndim] != 0).astype(np.int32) & zero)
     return jax.tree.unflatten(jax.tree.structure(shapes), map(value, jaxpr.outvars))

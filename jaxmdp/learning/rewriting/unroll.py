@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jaxmdp._core.jaxprs import _apply, _scan_counts, literal_value, needed
+from jaxmdp._core.jaxprs import apply_equation, scan_counts, literal_value, needed
 from jaxmdp.learning.rewriting import entries, indexing, keys
 from jaxmdp.learning.rewriting.entries import Entries, each, entries_of
 from jaxmdp.learning.rewriting.tables import Carried, Table, listed, merged
@@ -52,7 +52,7 @@ class Unroller:
 
     def step(self, jaxpr: Any, inputs: Sequence[Any], carried: range) -> list[Any]:
         """The results of a loop's body. The first ones replace the `carried` inputs, as `Writes` if they can."""
-        tables = [self.table(x) for x in inputs]
+        tables = [x if isinstance(x, Table) else self.table(x) for x in inputs]
         results = self.run(jaxpr, tables)
         bases = [tables[i].base for i in carried] + [None] * (len(results) - len(carried))
         return [
@@ -73,7 +73,7 @@ class Unroller:
             results = self._rewritten(equation, operands)
             if results is None:
                 arrays = (self.array(x, atom.aval) for x, atom in zip(operands, equation.invars))
-                results = [self.table(self._rounded(equation, x)) for x in _apply(equation, *arrays)]
+                results = [self.table(self._rounded(equation, x)) for x in apply_equation(equation, *arrays)]
             known.update(zip(equation.outvars, results, strict=True))
         return list(map(value, jaxpr.outvars))
 
@@ -230,20 +230,25 @@ class Unroller:
 
     def _scan(self, equation: Any, operands: list[Table]) -> list[Table]:
         """A loop inside the step, such as Dyna's planning, puts off its writes in the same way."""
-        params, (num_shared, num_carried) = equation.params, _scan_counts(equation)
-        arrays = [self.array(x, atom.aval) for x, atom in zip(operands, equation.invars)]
-        carried = range(num_shared, num_shared + num_carried)
-        body, shapes = jax.make_jaxpr(lambda *xs: self.step(params["jaxpr"], xs, carried), return_shape=True)(
-            *(atom.aval for atom in params["jaxpr"].jaxpr.invars)
-        )
+        params, (num_shared, num_carried) = equation.params, scan_counts(equation)
+        # A table that the loop only reads keeps its writes put off. To make them here would copy it.
+        shared, carried = operands[:num_shared], range(num_shared, num_shared + num_carried)
+        arrays = [self.array(x, atom.aval) for x, atom in zip(operands[num_shared:], equation.invars[num_shared:])]
+
+        def step(*inputs: Any) -> list[Any]:
+            # Fresh tables, so that none remembers a value from inside this trace.
+            return self.step(params["jaxpr"], [*map(dataclasses.replace, shared), *inputs], carried)
+
+        avals = [atom.aval for atom in params["jaxpr"].jaxpr.invars[num_shared:]]
+        body, shapes = jax.make_jaxpr(step, return_shape=True)(*avals)
 
         def turn(carry: Carried, inputs: list[Any]) -> tuple[Carried, list[Any]]:
             settled = carry.settled()
-            flat = jax.core.eval_jaxpr(body.jaxpr, body.consts, *arrays[:num_shared], *settled, *inputs)
+            flat = jax.core.eval_jaxpr(body.jaxpr, body.consts, *settled, *inputs)
             results = jax.tree.unflatten(jax.tree.structure(shapes), flat)
             return Carried.after(settled, results[:num_carried]), results[num_carried:]
 
-        start = Carried.of(arrays[carried.start : carried.stop], shapes[:num_carried])
+        start = Carried.of(arrays[:num_carried], shapes[:num_carried])
         options = {key: params[key] for key in ("length", "reverse")}
-        end, stacked = lax.scan(turn, start, arrays[carried.stop :], **options)
+        end, stacked = lax.scan(turn, start, arrays[num_carried:], **options)
         return list(map(self.table, [*end.settled(), *stacked]))

@@ -33,7 +33,7 @@ from jaxmdp.planning.linear.system import System, is_unpinned
 from jaxmdp.planning.solution import Status
 
 _DEFAULT_ITERATIONS, _INNER_ITERATIONS = 1000, 10_000
-# One minus the discount of the first correction. It falls tenfold after each that gains less than a digit.
+# One minus the discount of the first correction. It falls tenfold after each that gains too little.
 _FIRST_COMPLEMENT = 1e-4
 # A correction is solved until it leaves this share of the spread.
 _INNER_REDUCTION = 1e-4
@@ -84,7 +84,9 @@ class ImplicitStep:
         # Any nearer to 1, and a discounted solve would be all rounding. Elimination can go much further.
         least = max(200 * roundoff, 1e-9)
         lower = jnp.maximum(complement / 10, 1e4 * roundoff**2 if can_eliminate else least)
-        complement = jnp.where(iterate.spread > last_spread / 10, lower, complement)
+        # Short of elimination a lower one costs nothing, so three digits are asked for.
+        wanted = jnp.where(lower < least, 10, 1000).astype(mdp.dtype)
+        complement = jnp.where(iterate.spread > last_spread / wanted, lower, complement)
         stuck = can_eliminate and complement < least
         shaped = with_complement(mdp, jnp.maximum(complement, least))
         rewards = shaped_rewards(iterate) if backup.choice.is_greedy else iterate.residual[:, None]

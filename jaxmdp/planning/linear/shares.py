@@ -14,6 +14,7 @@ from jaxmdp.planning.linear.system import Goal, System
 
 # A deflated solve leaves the rounding of the total in the anchor. This many steps spread it out.
 _SMOOTHING_STEPS = 4
+_MOST_ANCHOR_SWEEPS = 2000
 
 
 def visits(
@@ -34,7 +35,8 @@ def long_run_shares(
     if iterative:
         frozen = dataclasses.replace(lax.stop_gradient(system), lazy=True, transposed=True)
         # Only roughly, and in vain if the chain is slow: any anchor is right, and a common one is accurate.
-        goal = Goal(0.01, jnp.where(system.deflated, jnp.minimum(max_sweeps, 100 + len(initial)), 0))
+        most = 100 + min(len(initial), _MOST_ANCHOR_SWEEPS)
+        goal = Goal(0.01, jnp.where(system.deflated, jnp.minimum(max_sweeps, most), 0))
         rough = solve_system(frozen.rough, jnp.full_like(initial, 0.5 / len(initial)), goal, "iterative")
         system = dataclasses.replace(system, anchor=rough.solution.argmax().astype(jnp.int32))
     source = jnp.where(system.deflated, jnp.zeros_like(initial).at[system.anchor_state].set(1), initial)

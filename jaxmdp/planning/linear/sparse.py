@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
+from jaxmdp._core.host import on_host
 from jaxmdp._core.memory import capacity
 from jaxmdp.models.listing import listed_entries, starts_of
 from jaxmdp.planning.linear.system import Attempt, System
@@ -70,27 +71,13 @@ def factorise(moves: Any, exits: np.ndarray) -> Callable[..., np.ndarray] | None
 
 def try_factorising(system: System, attempt: Attempt, budget: Array) -> tuple[Attempt, Array]:
     """Finishes the attempt if that costs no more than `budget` sweeps. It also gives the cost."""
-    # A callback may run on a thread that has float64 turned off, so floats travel as 32-bit words.
-    leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, (system, attempt.residual, budget)))
-    forms, dtype = [(x.dtype, x.shape) for x in leaves], attempt.residual.dtype
 
-    def as_words(x: Array) -> Array:
-        return lax.bitcast_convert_type(x, jnp.uint32) if x.dtype.itemsize == 8 else x
+    def solve(system: System, b: np.ndarray, budget: np.ndarray) -> tuple[np.ndarray, int]:
+        z, cost = _solve(system, b, int(budget)) if budget else (None, _NEVER)
+        return np.zeros_like(b) if z is None else z, cost
 
-    def on_host(*words: Array) -> tuple[np.ndarray, np.int32]:
-        arrays = [
-            np.asarray(x).reshape(-1).view(dtype).reshape(shape) for x, (dtype, shape) in zip(words, forms)
-        ]
-        system, b, budget = jax.tree.unflatten(structure, arrays)
-        with np.errstate(all="ignore"):
-            z, cost = _solve(system, b, int(budget)) if budget else (None, _NEVER)
-            z = np.zeros_like(b) if z is None else z.astype(dtype)
-        return z.view(np.uint32).reshape(result.shape), np.int32(cost)
-
-    result = jax.ShapeDtypeStruct(attempt.residual.shape + (2,) * (dtype.itemsize == 8), jnp.uint32)
-    results = result, jax.ShapeDtypeStruct((), jnp.int32)
-    words, cost = jax.pure_callback(on_host, results, *map(as_words, leaves), vmap_method="sequential")
-    finished = attempt.finished(lax.bitcast_convert_type(words, dtype))
+    correction, cost = on_host(solve, (attempt.residual, budget), system, attempt.residual, budget)
+    finished = attempt.finished(correction)
     return jax.tree.map(lambda x, y: jnp.where(cost <= budget, x, y), finished, attempt), cost
 
 
@@ -117,12 +104,19 @@ def _solve(system: Any, b: np.ndarray, budget: int) -> tuple[np.ndarray | None, 
     if solve is None:
         return None, _NEVER
     anchor, diagonal = system.anchor_state, moves @ np.ones(size) + exits
-    z, left = np.zeros(size), b.astype(float)
+    z, left, from_anchor = np.zeros(size), b.astype(float), None
+    if system.deflated and system.transposed:
+        from_anchor = solve(np.eye(1, size, anchor % size)[0], "T")
     # Deflation adds one column to the matrix, which shifts the solution or the right side by a known amount.
     for _ in range(_REFINEMENTS if system.deflated else 1):
         if system.transposed:
-            left[anchor] -= shrink * left.sum()
-            z += solve(left, "T")
+            total = left.sum()
+            left[anchor] -= shrink * total
+            step = solve(left, "T")
+            # Near a discount of 1 the factors lose the step's total, which is known.
+            z += (
+                step if from_anchor is None else step + (total - step.sum()) / from_anchor.sum() * from_anchor
+            )
             left = b - (diagonal * z - moves.T @ z)
             left[anchor] -= shrink * z.sum()
         else:

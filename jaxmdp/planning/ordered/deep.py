@@ -11,6 +11,7 @@ from jaxmdp._core.compiling import compiled
 from jaxmdp._core.hardware import on_cpu
 from jaxmdp._core.tracing import is_abstract, is_traced, is_tracing
 from jaxmdp.models.ends import Kinds, Swept, pair_kinds
+from jaxmdp.models.graph import settle_within
 from jaxmdp.models.listing import Listing, as_table
 from jaxmdp.models.mdp import MDP, with_storage
 from jaxmdp.planning.engine.choice import as_probabilities
@@ -65,11 +66,6 @@ def _survey(mdp: MDP, policy: Array | None, depth: Array) -> tuple[Array, Array,
     spacing = counts[-1] // _SEEDS + 1
     seeds = live & (counts % spacing == spacing // 2)
 
-    def extend(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        reached = carry[0] | graph.entering(carry[0]).any(1)
-        return reached, (reached != carry[0]).any(), carry[2] + 1
-
-    start = seeds, jnp.bool_(True), jnp.int32(0)
-    is_deep = lax.while_loop(lambda carry: carry[1] & (carry[2] < depth), extend, start)[1]
+    is_deep = settle_within(lambda reached: reached | graph.entering(reached).any(1), seeds, depth)[1]
     factors = jnp.where(mdp.live, mdp.discounts * (1 if policy is None else as_probabilities(mdp, policy)), 0)
     return is_deep & live.any() & mdp.valid & (mdp.complements >= 0).all(), factors, kinds
