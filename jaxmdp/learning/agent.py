@@ -97,7 +97,8 @@ class CapturedAgent:
             )
         key, index, number, flag = map(scalar, (KEY_TYPE, jnp.int32, dtype, bool))
         example: Any = index, index, number, index, number, flag, flag, index, index
-        experience, found = Experience(*example), {}
+        experience = Experience(*example)
+        found: dict[str, Any] = {}
 
         def init(key: Array) -> Any:
             memory = _as_arrays(agent.init(key), "init")
@@ -195,16 +196,15 @@ def _plain(memory: Any) -> Any:
 
 def _typed(memory: Any, generators: tuple[Any, ...]) -> Any:
     leaves, structure = jax.tree.flatten(memory)
-    return structure.unflatten(
+    typed = (
         x if impl is None else jax.random.wrap_key_data(x, impl=impl) for x, impl in zip(leaves, generators)
     )
+    return jax.tree.unflatten(structure, typed)
 
 
 def _cast(memory: Any, types: list[Any] | None) -> Any:
     leaves, structure = jax.tree.flatten(memory)
-    return structure.unflatten(
-        x.astype(dtype) for x, dtype in zip(leaves, types or [x.dtype for x in leaves])
-    )
+    return jax.tree.unflatten(structure, map(jnp.astype, leaves, types)) if types else memory
 
 
 def _wider(old: Any, new: Any) -> Any:
@@ -212,10 +212,9 @@ def _wider(old: Any, new: Any) -> Any:
 
 
 def _require_like(new: Any, old: Any) -> None:
-    if jax.tree.structure(new) != jax.tree.structure(old):
-        raise ValueError(
-            f"update must return a memory like init's, {jax.tree.structure(old)}, not {jax.tree.structure(new)}."
-        )
+    structures: list[Any] = [jax.tree.structure(old), jax.tree.structure(new)]
+    if structures[0] != structures[1]:
+        raise ValueError("update must return a memory like init's, {}, not {}.".format(*structures))
     for (path, x), like in zip(jax.tree.leaves_with_path(new), jax.tree.leaves(old)):
         if x.shape != like.shape:
             raise ValueError(

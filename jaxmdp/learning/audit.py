@@ -55,7 +55,9 @@ def compare(process: Process, seeds: Seeds) -> Array:
         found = kernel.kernel_steps(program, constants, start, noise, step + 1)
         drawn = [lax.dynamic_slice_in_dim(x, step, 1) for x in noise]
         expected = scan_steps(program, constants, before, drawn, jnp.int32(1))
-        return found, jax.vmap(_differences)(*map(structure.unflatten, (found, expected))).any(0)
+        return found, jax.vmap(_differences)(
+            *(jax.tree.unflatten(structure, x) for x in (found, expected))
+        ).any(0)
 
     return lax.scan(one_more, start, jnp.arange(_STEPS, dtype=jnp.int32))[1]
 

@@ -32,7 +32,7 @@ def grouping(program: Callable[[bool], Program], carry: Carry, num_seeds: int) -
         if fitting and num_seeds > 2:
             return Grouping(min(fitting, hardware.CPU_SEEDS), True)
         return alone if is_few else in_cache
-    return alone if is_few or _bytes(carry) > hardware.NATIVE_BYTES else in_cache
+    return alone if is_few or _bytes(carry) > hardware.LARGE_ARRAY_BYTES else in_cache
 
 
 def padded_size(num_seeds: int) -> int:

@@ -33,7 +33,7 @@ class Run(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.seeds.index.shape
+        return self.seeds.number.shape
 
 
 class Plan(NamedTuple):

@@ -20,10 +20,10 @@ _REMEMBERED_PROGRAMS = 1024
 def choose_path(path: str, process: Process, seeds: Seeds) -> str:
     if path == "scan":
         return path
-    device = _device_of(seeds.index)
+    device = _device_of(seeds.number)
     obstacle = device_obstacle(device)
     if obstacle is None:
-        leaves, structure = jax.tree.flatten((shapes_of(process), shapes_of(seeds.carry, seeds.index.ndim)))
+        leaves, structure = jax.tree.flatten((shapes_of(process), shapes_of(seeds.carry, seeds.number.ndim)))
         obstacle = program_obstacle(structure, tuple(leaves), device)
     if obstacle and path == "kernel":
         raise ValueError(f'The kernel cannot run this: {obstacle}. With path="auto" it takes the scan.')

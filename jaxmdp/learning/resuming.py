@@ -35,7 +35,8 @@ def as_seeds(keys: Any) -> tuple[Array, RunState | None]:
     elif isinstance(keys, Mapping) and keys.keys() == set(RunState._fields):
         keys = RunState(**keys)
     if isinstance(keys, LearningState):
-        keys = RunState(keys.key, keys.steps, dict(zip(_TABLES, keys.agent)), *keys.agent[len(_TABLES) :])
+        fields = keys.agent._asdict()
+        keys = RunState(keys.key, keys.steps, {name: fields.pop(name) for name in _TABLES}, **fields)
     if isinstance(keys, Learned | AgentRun):
         raise ValueError("To continue a run, pass its result's state in place of the keys.")
     return (keys.key, keys) if isinstance(keys, RunState) else (as_key_data(keys, "keys"), None)
@@ -45,7 +46,8 @@ def as_learning_state(state: RunState) -> LearningState | RunState:
     """The first release's form, for a learner that keeps no more than its tables."""
     if state.memory.keys() != set(_TABLES):
         return state
-    return LearningState(state.key, state.steps, Agent(*map(state.memory.get, _TABLES), *state[3:]))
+    fields = state._asdict() | state.memory
+    return LearningState(state.key, state.steps, Agent._make(fields[name] for name in Agent._fields))
 
 
 def _flags(holds: Callable[[str], bool]) -> np.int32:
@@ -86,7 +88,9 @@ def resume(
             "options for what it keeps, such as average, and a model of the same size. Restore a checkpoint into "
             "the state of such a run."
         )
-    state = jax.tree.structure(like).unflatten(found[name].astype(x.dtype) for name, x in wanted.items())
+    state = jax.tree.unflatten(
+        jax.tree.structure(like), [found[name].astype(x.dtype) for name, x in wanted.items()]
+    )
     return _go_on(
         (None, None), state, fresh, process, np.int32(num_steps), _flags(settings.passed.__contains__)
     )
@@ -105,7 +109,7 @@ def _go_on(
         episodes = episodes._replace(finished=-(count > 0).astype(jnp.int32))
     memory, faults = process.agent.restored(state.memory, fresh.carry.memory, taken + num_steps)
     carry = Carry(memory, state.steps, state.state, state.action, count, *state[-2:], episodes)
-    return Seeds(state.key, fresh.index, carry), [
+    return Seeds(state.key, fresh.number, carry), [
         Fault(
             ~is_index(state.state, process.shape[0]).all(), "This state comes from a model with more states."
         ),

@@ -34,7 +34,7 @@ def run_learner(
     if request.log is not None and settings.exploration is not None and not reads_next_action:
         raise ValueError("A log decides the actions, so this learner would not use exploration.")
     learner = _with_settings(learner, request)
-    num_steps = request.count if request.num_episodes is None else 0
+    num_steps = request.length if request.num_episodes is None else 0
     process, valid = _prepare(mdp.names, mdp, request.process(learner, learner.process), np.int32(num_steps))
 
     fixed_actions = ignores_q_values(learner.exploration) or (
@@ -50,7 +50,8 @@ def run_learner(
         _describe,
         mdp if may_loop(mdp) else None,
     )
-    return Learned(**fields | {"state": as_learning_state(fields["state"])})
+    fields["state"] = as_learning_state(fields["state"])
+    return Learned(**fields)
 
 
 def _with_settings(learner: Learner, request: Request) -> Learner:
@@ -62,12 +63,14 @@ def _with_settings(learner: Learner, request: Request) -> Learner:
     start = as_floats(by_label(settings.initial_q_values, name, *axes(mdp.allowed.shape, *mdp.names)), name)
     require_shape(start, name, {"[]": (), "[S]" if by_state else "[S, A]": shape})
     step_size, exploration = settings.step_size, settings.exploration
+    if step_size is not None:
+        step_size = as_schedule(step_size, "step_size", mdp.dtype)
     if exploration is None:
         exploration = learner.default_exploration(mdp)
     return dataclasses.replace(
         learner,
         start=start,
-        step_size=step_size if step_size is None else as_schedule(step_size, "step_size", mdp.dtype),
+        step_size=step_size,
         exploration=as_exploration(exploration, mdp, request.key_data.shape[:-1]),
         averages=settings.average,
     )

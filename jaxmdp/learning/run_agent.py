@@ -65,9 +65,8 @@ def _guard_actions(request: Request, agent: CapturedAgent) -> tuple[Request, Cap
         # A memory that was restored as dictionaries may list its leaves in another order.
         if structure != agent.traced_init.code.outputs:
             steering = [True] * len(leaves)
-        memory = structure.unflatten(
-            without_derivative(x) if flag else x for x, flag in zip(leaves, steering)
-        )
+        guarded = [without_derivative(x) if flag else x for x, flag in zip(leaves, steering)]
+        memory = jax.tree.unflatten(structure, guarded)
         request = request._replace(saved=request.saved._replace(memory=memory))
     return request, agent
 

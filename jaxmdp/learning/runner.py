@@ -46,7 +46,7 @@ class Request(NamedTuple):
     mdp: MDP
     key_data: Array
     saved: RunState | None
-    count: int  # of steps, or of episodes
+    length: int  # in steps, or in episodes
     log: Trajectory | None
     log_valid: Any
     settings: Settings
@@ -56,7 +56,8 @@ class Request(NamedTuple):
         require_model(mdp)
         require_choice(settings.path, "path", get_args(Path))
         mdp, (key_data, saved) = with_ends(mdp), as_seeds(keys)
-        log, log_valid, limit = None, np.True_, settings.episode_limit
+        log, limit = None, settings.episode_limit
+        log_valid: Any = np.True_
         if settings.log is not None:
             if settings.num_episodes is not None or limit is not None:
                 raise ValueError("A log has its own episodes, so it takes no num_episodes or episode_limit.")
@@ -77,7 +78,7 @@ class Request(NamedTuple):
 
     @property
     def num_episodes(self) -> int | None:
-        return None if self.settings.num_episodes is None else self.count
+        return None if self.settings.num_episodes is None else self.length
 
     def process(self, agent: LoopAgent | None, kind: type[Process] = Process) -> Process:
         """Without its environment, which `completed` adds in a compiled call."""
@@ -110,18 +111,18 @@ def run_process(
     key_data, settings = request.key_data, request.settings
     sharding, (memory, view) = seed_sharding(key_data), _memory_shapes(process)
     record = None if settings.record is None else capture(settings.record, "record", view)
-    due = record_steps(request.count, record is not None, settings.record_every, settings.record_at)
+    due = record_steps(request.length, record is not None, settings.record_every, settings.record_at)
     _require_room(request, sharding, memory, record, len(due))
 
     plan, checks = Plan(process, record, due), [*checks, request.log_valid]
     run = _start(plan, key_data, request.num_episodes, sharding)
     path = choose_path(settings.path, process, run.seeds)
     if request.saved is not None:
-        num_steps = request.count if request.num_episodes is None else 0
+        num_steps = request.length if request.num_episodes is None else 0
         seeds, resumable = resume(request.saved, run.seeds, process, num_steps, settings)
         run, checks = run._replace(seeds=seeds), [*checks, resumable]
 
-    run = drive(plan, run, request.count, path=path, sharding=sharding, progress=settings.progress)
+    run = drive(plan, run, request.length, path=path, sharding=sharding, progress=settings.progress)
     shared = process, context, changed_options(settings), checks
     fields, sound = _finish(shared, run, describe, request.num_episodes, sharding)
     if not is_traced(sound) and not sound:
@@ -190,8 +191,8 @@ def _finish(
 
     def finish(shared: Any, run: Run) -> tuple[dict[str, Any], Array]:
         (process, context, options, checks), seeds, carry = shared, run.seeds, run.seeds.carry
-        valid = jnp.array([x[seeds.index] if x.ndim else x for x in checks]).all() & process.acts_well(carry)
-        if carry.episodes is not None:
+        valid = jnp.array([x[seeds.number] if x.ndim else x for x in checks]).all() & process.acts_well(carry)
+        if num_episodes is not None and carry.episodes is not None:
             valid &= carry.episodes.finished >= num_episodes
         first = process.first_memory(seeds.clock(carry.steps))
         sound = (

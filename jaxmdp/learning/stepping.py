@@ -23,11 +23,11 @@ class Seeds(NamedTuple):
     """Every leaf starts with the seeds' axes."""
 
     key: Array
-    index: Array
+    number: Array  # its place among the keys
     carry: Carry
 
     def clock(self, step: Array) -> Clock:
-        return Clock((self.key[..., 0], self.key[..., 1]), step, self.index)
+        return Clock((self.key[..., 0], self.key[..., 1]), step, self.number)
 
 
 def shapes_of(tree: Any, skipped_axes: int = 0) -> Any:
@@ -43,7 +43,8 @@ def step_until(shared: tuple[Process, Array], carry: Carry, clock: Clock) -> Car
 
 def program_of(process: Process, carry: Carry, alone: bool = False) -> Program:
     """`carry` is one seed's shapes. A seed that runs `alone` stops by itself."""
-    word, index = np.uint32(0), np.int32(0)
+    word: Any = np.uint32(0)
+    index: Any = np.int32(0)
     step = (lambda shared, *rest: shared[0].step(*rest)) if alone else step_until
     return Program.of(
         step, (process, index), carry, Clock((word, word), index, index), hardware.UNROLLED_ENTRIES
@@ -58,17 +59,16 @@ def take_steps(program: Program, way: str, process: Process, seeds: Seeds, done:
     # Whether to go on depends on neither the agent nor the model.
     rules: Any = None, None, None, process.episode_limit, process.forbidden, process.shape
     goes_on = jax.tree_util.Partial(_goes_on, Process(*rules), stop)
+    steps: Any = _kernel_steps if way == "kernel" else scan_steps
     if way == "alone":
-        seeds, steps = (
-            jax.tree.map(lambda x: x[0], seeds),
-            functools.partial(_steps_alone, goes_on, structure),
-        )
+        seeds = jax.tree.map(lambda x: x[0], seeds)
+        steps = functools.partial(_steps_alone, goes_on, structure)
     else:
-        goes_on, steps = jax.vmap(goes_on), _kernel_steps if way == "kernel" else scan_steps
+        goes_on = jax.vmap(goes_on)
 
     def take_chunk(carry: Carry, count: Array) -> Carry:
         noise = draw_noise(program, constants, seeds._replace(carry=carry), chunk)
-        after = structure.unflatten(steps(program, constants, jax.tree.leaves(carry), noise, count))
+        after = jax.tree.unflatten(structure, steps(program, constants, jax.tree.leaves(carry), noise, count))
         return after if by_episode else after._replace(steps=carry.steps + count)
 
     def counted_chunk(index: Array, carry: Carry) -> Carry:
@@ -91,7 +91,7 @@ def _goes_on(process: Process, stop: Array, carry: Carry) -> Any:
 def draw_noise(program: Program, constants: list[Array], seeds: Seeds, count: int) -> list[Array]:
     """That of the next steps, as `[count, seeds]`, or `[count]` for a seed alone."""
     draw: Any = functools.partial(program.noise, constants)
-    draw = jax.vmap(draw) if seeds.index.ndim else draw
+    draw = jax.vmap(draw) if seeds.number.ndim else draw
     return jax.vmap(lambda n: draw(seeds.clock(seeds.carry.steps + n)))(jnp.arange(count, dtype=jnp.int32))
 
 

@@ -37,7 +37,7 @@ def differential_q_learning(num_states, num_actions, step_size=0.1):
     def update(memory, key, x):
         q, mean = memory
         error = x.reward - mean + q[x.next_state].max() - q[x.state, x.action]
-        return q.at[x.state, x.action].add(step_size * error), mean + 0.1 * step_size * error
+        return q.at[x.state, x.action].add(step_size * error), mean + step_size / 8 * error
 
     return jaxmdp.Agent(lambda key: (jnp.zeros((num_states, num_actions)), 0.0), act, update)
 

@@ -12,7 +12,7 @@ from scipy.sparse import csgraph
 
 import jaxmdp
 from jaxmdp import SolveError, Status
-from jaxmdp.models import listing
+from jaxmdp.models import graph, listing
 from jaxmdp.planning.linear import sparse as sparse_lu
 from jaxmdp.planning.ordered import deep, gauss_seidel, search
 from tests import reference
@@ -207,3 +207,14 @@ def test_scalar_loops_update_in_place():
         loops = jax.jit(function).lower(*arguments).compile().as_text().split("ENTRY")[0]
         assert "dynamic-update-slice" in loops
         assert not re.search(r"\[999\]\S* copy\(", loops)
+
+
+def test_the_host_finishes_a_deep_search_of_a_traced_model():
+    """The policy moves left below state 400, and right from there on."""
+    states = np.arange(700)
+    mdp = walk([[-1], [1]], [[1.0], [1.0]], 0.0, 0.9, size=700)
+    policy, targets = (states >= 400).astype(np.int32), jnp.stack([states == 0, states == 600])
+    reached = jax.jit(jax.vmap(graph.can_reach, (None, None, 0)))(mdp, policy, targets)
+    np.testing.assert_array_equal(reached, [states < 400, (states >= 400) & (states <= 600)])
+    assert graph.can_reach(mdp, None, targets[0]).all()
+    assert graph.recurrent_state(mdp, jnp.int32(states < 350)) in (349, 350)

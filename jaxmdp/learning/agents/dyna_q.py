@@ -53,9 +53,8 @@ class DynaQ(Learner):
 
         # The model now holds the real step, so that is the first backup.
         count = 1 + self.planning_steps
-        q = lax.scan(back_up, memory.q, (jnp.arange(count) == 0, jax.random.bits(key, (count,), jnp.uint32)))[
-            0
-        ]
+        turns = jnp.arange(count) == 0, jax.random.bits(key, (count,), jnp.uint32)
+        q = lax.scan(back_up, memory.q, turns)[0]
         return with_average(memory._replace(q=q), place, spare_bits(key))
 
 

@@ -50,17 +50,14 @@ class NStepSarsa(Learner):
         # The oldest slot has its n rewards. When an episode stops, the others have all that they will get.
         due = (states >= 0) & ((jnp.arange(self.n) == 0) | stops(experience))
 
-        def visit(memory: Tables, slot: tuple[Array, ...]) -> tuple[Tables, None]:
+        def visit(old: Tables, slot: tuple[Array, ...]) -> tuple[Tables, None]:
             is_due, state, action, target, bits = slot
-            return select(is_due, self.visit(memory, (state, action), target, bits), memory), None
+            # The chosen action goes through the loop, or JAX 0.10 would copy the table to choose it again after.
+            new = self.visit(old, (state, action), target, bits)._replace(chosen=memory.chosen)
+            return select(is_due, new, old), None
 
-        slots = (
-            due,
-            jnp.maximum(states, 0),
-            actions,
-            jnp.where(due, targets, 0),
-            jax.random.bits(key, (self.n,), jnp.uint32),
-        )
+        bits = jax.random.bits(key, (self.n,), jnp.uint32)
+        slots = due, jnp.maximum(states, 0), actions, jnp.where(due, targets, 0), bits
         own = {
             "states": jnp.where(due, -1, states),
             "actions": actions,

@@ -84,18 +84,11 @@ def rearranged(name: str, params: Mapping[str, Any], arrays: list[Entries], resu
         case "transpose":
             return [array.transpose(params["permutation"])]
         case "rev":
-            return [
-                array[
-                    ...,
-                    *(
-                        slice(None, None, -1 if axis in params["dimensions"] else 1)
-                        for axis in range(array.ndim)
-                    ),
-                ]
-            ]
+            return [np.flip(array, params["dimensions"]) if array.ndim else array]
         case "slice":
             strides = params["strides"] or [1] * array.ndim
-            return [array[..., *map(slice, params["start_indices"], params["limit_indices"], strides)]]
+            ranges: Any = ..., *map(slice, params["start_indices"], params["limit_indices"], strides)
+            return [array[ranges]]
         case "broadcast_in_dim":
             axes = params["broadcast_dimensions"]
             lengths = dict(zip(axes, array.shape))

@@ -73,7 +73,8 @@ def write(equation: Any, table: Table, operands: list[Entries]) -> Table:
     for given, block in blocks:
         starts, outside = _locate(table, given, block.shape, _drops(params))
         for offsets in np.ndindex(*block.shape):
-            place, value = shifted(starts, offsets), block[offsets]
+            place = shifted(starts, offsets)
+            value: Any = block[offsets]
             value = _COMBINE[name](table.entry(place), value) if name in _COMBINE else value
             table = table.written(place, value, unless=outside)
     return table

@@ -15,11 +15,11 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jaxmdp._core.jaxprs import apply_equation, scan_counts, literal_value, needed
+from jaxmdp._core.jaxprs import apply_equation, literal_value, needed, scan_counts
 from jaxmdp.learning.rewriting import entries, indexing, keys
 from jaxmdp.learning.rewriting.entries import Entries, each, entries_of
 from jaxmdp.learning.rewriting.tables import Carried, Table, listed, merged
-from jaxmdp.sampling.draws import as_key, threefry
+from jaxmdp.sampling.draws import as_key
 
 _CALLS = {"jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call"}
 _IDENTITIES = {"stop_gradient", "copy", "random_clone"}
@@ -32,7 +32,7 @@ def _is_key(aval: Any) -> bool:
 
 
 def is_hash(equation: Any) -> bool:
-    return equation.primitive.name == "jit" and equation.params["name"] == threefry.__name__
+    return equation.primitive.name == "jit" and equation.params["name"] == "threefry"
 
 
 def _scalar(x: Any) -> Table:
@@ -128,7 +128,8 @@ class Unroller:
             return self._scan(equation, operands)
         if name == "cond":
             return self._branches(equation, operands)
-        source, result = equation.invars[0].aval if operands else None, equation.outvars[0].aval
+        source: Any = equation.invars[0].aval if operands else None
+        result = equation.outvars[0].aval
         if name in _IDENTITIES or (name == "convert_element_type" and source.dtype == result.dtype):
             return operands
         if name == "reshape" and params["dimensions"] is None and not self._is_small(*equation.invars):
@@ -233,7 +234,9 @@ class Unroller:
         params, (num_shared, num_carried) = equation.params, scan_counts(equation)
         # A table that the loop only reads keeps its writes put off. To make them here would copy it.
         shared, carried = operands[:num_shared], range(num_shared, num_shared + num_carried)
-        arrays = [self.array(x, atom.aval) for x, atom in zip(operands[num_shared:], equation.invars[num_shared:])]
+        arrays = [
+            self.array(x, atom.aval) for x, atom in zip(operands[num_shared:], equation.invars[num_shared:])
+        ]
 
         def step(*inputs: Any) -> list[Any]:
             # Fresh tables, so that none remembers a value from inside this trace.
