@@ -139,9 +139,16 @@ def _alias_table(probabilities: Array) -> AliasTable:
     lent = jnp.cumsum(jnp.where(heavy, weights - capacity, 0), -1, dtype=jnp.uint32)
 
     position = jnp.where(heavy, lent, borrowed - deficit)
-    alias = (lent[..., None, :] <= position[..., None]).sum(-1, jnp.uint32)
-    alias = jnp.where(alias < num_outcomes, alias, likeliest)
+    passed = (lent[..., None, :] <= position[..., None]).astype(jnp.uint32)
     covering = jnp.where(borrowed[..., None, :] >= lent[..., None], borrowed[..., None, :], ~jnp.uint32(0))
-    share = jnp.where(heavy, capacity - (covering.min(-1) - lent), weights)
+    # As one reduction, XLA does not store the two arrays of every two outcomes.
+    alias, cover = lax.reduce(
+        (passed, covering),
+        (np.uint32(0), ~np.uint32(0)),
+        lambda x, y: (x[0] + y[0], lax.min(x[1], y[1])),
+        (passed.ndim - 1,),
+    )
+    alias = jnp.where(alias < num_outcomes, alias, likeliest)
+    share = jnp.where(heavy, capacity - (cover - lent), weights)
     own = jnp.broadcast_to(columns << shift, share.shape)
     return AliasTable(jnp.where(share >= capacity, own, (alias << shift) | share))

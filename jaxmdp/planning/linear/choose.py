@@ -13,7 +13,7 @@ from jaxmdp.planning.linear.anderson import BLOCK, accelerate
 from jaxmdp.planning.linear.direct import ALWAYS_DIRECT, SOMETIMES_DIRECT, factorise
 from jaxmdp.planning.linear.doubling import double
 from jaxmdp.planning.linear.krylov import bicgstab
-from jaxmdp.planning.linear.sparse import try_factorising
+from jaxmdp.planning.linear.sparse import is_banded, try_factorising
 from jaxmdp.planning.linear.sweeps import sweep
 from jaxmdp.planning.linear.system import Attempt, Goal, System
 
@@ -21,8 +21,8 @@ Evaluation = Literal["direct", "iterative", "krylov"] | None
 EVALUATIONS = ("direct", "iterative", "krylov", None)
 # Up to this many states, a dense factorisation is as quick as a call to the host.
 _SPARSE = 500
-# In sweeps: the first round, and what the quickest sparse factorisation costs.
-_FIRST_SWEEPS, _LEAST_COST = 4 * BLOCK, 16 * BLOCK
+# In sweeps: the first round, and the least that a sparse factorisation costs, with a narrow band and without one.
+_FIRST_SWEEPS, _LEAST_COST, _LEAST_WIDE_COST = 4 * BLOCK, 16 * BLOCK, 64 * BLOCK
 # A factorisation may cost this many times the sweeps so far.
 _STAKE = 6
 
@@ -66,10 +66,11 @@ def _accelerate_or_factorise(system: System, start: Attempt, goal: Goal) -> Atte
         )
         needed = jnp.log(size / target) / jnp.maximum(rate, 1e-9)
         # The forecast may be wrong, so the sweeps so far limit what is staked on it.
-        budget = jnp.fmin(needed, (_STAKE * attempt.sweeps).astype(size.dtype)).astype(jnp.int32)
+        stake = jnp.minimum(_STAKE * attempt.sweeps, goal.max_sweeps)
+        budget = jnp.fmin(needed, stake.astype(size.dtype)).astype(jnp.int32)
         wanted = goal.is_open(system, attempt) & (budget >= cost)
-        return when(
-            wanted, lambda _: try_factorising(system, attempt, jnp.where(wanted, budget, 0)), (attempt, cost)
-        )
+        wanted = when(wanted & (budget < _LEAST_WIDE_COST), lambda _: is_banded(system, len(start.residual)), wanted)
+        budget = jnp.where(wanted, budget, 0)
+        return when(wanted, lambda _: try_factorising(system, attempt, budget), (attempt, cost))
 
     return lax.while_loop(lambda c: goal.is_open(system, c[0]), advance, (start, jnp.int32(_LEAST_COST)))[0]

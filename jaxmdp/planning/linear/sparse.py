@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import Partial
 
 from jaxmdp._core.host import on_host
 from jaxmdp._core.memory import capacity
@@ -67,6 +68,14 @@ def factorise(moves: Any, exits: np.ndarray) -> Callable[..., np.ndarray] | None
         return None
     # Every state exits for certain, which shows how many digits were lost.
     return factors.solve if (np.abs(factors.solve(exits) - 1) < 1e-2).all() else None
+
+
+def is_banded(system: System, num_states: int) -> Array:
+    """Whether the moves are short, as the states are numbered. Asking the host would cost a hundred sweeps."""
+    storage, like = system.chain.storage, system.discount
+    states = jnp.arange(num_states, dtype=jnp.int32)
+    distance = Partial(lambda like, to, state: (jnp.abs(to - state).astype(like.dtype),), like)
+    return storage.expect_terms(distance, states)[0].max() <= _FILLED_BAND // 4
 
 
 def try_factorising(system: System, attempt: Attempt, budget: Array) -> tuple[Attempt, Array]:
