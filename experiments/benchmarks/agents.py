@@ -3,35 +3,15 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import jaxmdp
 from experiments.benchmarks import numba_loop, textbook
+from experiments.benchmarks.textbook import EPSILON, GAIN_STEP_SIZE, STEP_SIZE, differential_q_learning
 from experiments.benchmarks.timing import duration, header, row, timed
 from jaxmdp import problems
 
 KEY = jax.random.key(0)
-EPSILON, STEP_SIZE, GAIN_STEP_SIZE = 0.3, 0.05, 0.005
-
-
-def differential_q_learning(num_states, num_actions):
-    """Wan, Naik and Sutton (2021), written with no thought of speed."""
-
-    def init(key):
-        return jnp.zeros((num_states, num_actions)), 0.0
-
-    def act(memory, key, state):
-        coin, choice = jax.random.split(key)
-        explores = jax.random.uniform(coin) < EPSILON
-        return jnp.where(explores, jax.random.randint(choice, (), 0, num_actions), memory[0][state].argmax())
-
-    def update(memory, key, step):
-        q, gain = memory
-        error = step.reward - gain + q[step.next_state].max() - q[step.state, step.action]
-        return q.at[step.state, step.action].add(STEP_SIZE * error), gain + GAIN_STEP_SIZE * error
-
-    return jaxmdp.Agent(init, act, update)
 
 
 def rate(timing, num_seeds, num_steps):

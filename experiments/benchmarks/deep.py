@@ -1,6 +1,6 @@
 """Deep and slowly mixing models: `python -m experiments.benchmarks.deep [FOLDER]`.
 
-The folder holds models of the Quantitative Verification Benchmark Set (github.com/ahartmanns/qcomp, CC-BY 4.0), each
+The folder, which MODELS can also name, holds models of the Quantitative Verification Benchmark Set (github.com/ahartmanns/qcomp, CC-BY 4.0), each
 as its PRISM file and as an `.npz` of its tables, with the published answer in `meta`. Storm runs if stormpy is
 installed. Every answer is checked.
 """
@@ -8,6 +8,7 @@ installed. Every answer is checked.
 import importlib.util
 import json
 import math
+import os
 import statistics
 import sys
 from pathlib import Path
@@ -155,10 +156,10 @@ def cliff():
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
-    if sys.argv[1:]:
-        if not any(Path(sys.argv[1]).glob("*.npz")):
-            sys.exit(f"{sys.argv[1]} holds no .npz file.")
-        model_checking(Path(sys.argv[1]))
+    if folder := next(iter(sys.argv[1:]), os.environ.get("MODELS")):
+        if not any(Path(folder).glob("*.npz")):
+            sys.exit(f"{folder} holds no .npz file.")
+        model_checking(Path(folder))
     header("Workload", "jaxmdp", "First call", "SciPy policy iteration", "Ratio")
     for title, workload in {
         "Service rates, 4,001 states, average cost": queue,

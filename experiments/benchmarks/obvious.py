@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 DISCOUNT, TOL, HORIZON, STEP_SIZE, EPSILON = 0.95, 1e-2, 30, 0.1, 0.5
+TRACE_DECAY, PLANNING_STEPS = 0.8, 5
 
 
 class Obvious:
@@ -36,6 +37,12 @@ class Obvious:
 
     def average(self):
         return self.repeat(lambda v: (new := self.bellman(v, 1).max(1)) - new[0])
+
+    def reach(self, targets):
+        def update(v):
+            return jnp.where(targets, 1, jnp.where(self.allowed, self.expect(v), 0).max(1))
+
+        return self.repeat(update)
 
     def soft(self):
         return self.repeat(lambda v: 0.1 * jax.nn.logsumexp(self.bellman(v) / 0.1, 1) * ~self.terminal)
@@ -112,25 +119,51 @@ class Obvious:
             return EPSILON * self.policy[state] + (1 - EPSILON) * best / best.sum()
 
         def step(carry, key):
-            q, state, action = carry
+            q, extra, state, action = carry
             move, choose, restart, coin = jax.random.split(key, 4)
             moved, own = self.move(move, state, action), jax.random.randint(coin, (), 0, len(q))
             row, following = q[own, moved], jax.random.categorical(choose, jnp.log(chances(q, moved)))
             ahead = {
                 "sarsa": lambda: row[following],
+                "sarsa_lambda": lambda: row[following],
                 "expected_sarsa": lambda: chances(q, moved) @ jnp.nan_to_num(row, neginf=0),
                 "double_q_learning": lambda: q[1 - own, moved, row.argmax()],
             }.get(rule, row.max)()
             place = own, state, action * (rule != "td_evaluation")
-            q = q.at[place].add(STEP_SIZE * (self.rewards[state, action] + DISCOUNT * ahead - q[place]))
+            error, ended = self.rewards[state, action] + DISCOUNT * ahead - q[place], self.terminal[moved]
+            if rule == "sarsa_lambda":
+                traces = extra.at[place].add(1)
+                q, extra = q + STEP_SIZE * error * traces, DISCOUNT * TRACE_DECAY * traces * ~ended
+            else:
+                q = q.at[place].add(STEP_SIZE * error)
+            if rule == "dyna_q":
+                q, extra = self.plan(q, extra, coin, state, action, moved)
             first = jax.random.categorical(restart, jnp.log(chances(q, 1)))
-            ended = self.terminal[moved]
-            return (q, jnp.where(ended, 1, moved), jnp.where(ended, first, following)), None
+            return (q, extra, jnp.where(ended, 1, moved), jnp.where(ended, first, following)), None
 
         table = self.zeros[:, None] if rule == "td_evaluation" else jnp.where(self.allowed, 0.0, -jnp.inf)
-        start = jnp.stack([table] * (1 + (rule == "double_q_learning"))), 1, 0
+        q = jnp.stack([table] * (1 + (rule == "double_q_learning")))
+        model = jnp.full(table.shape, -1), jnp.zeros((table.size, 2), int), 0
+        start = q, {"sarsa_lambda": jnp.zeros_like(q), "dyna_q": model}.get(rule), 1, 0
         return jax.vmap(lambda key: jax.lax.scan(step, start, jax.random.split(key, steps))[0][0].mean(0))(
             keys
+        )
+
+    def plan(self, q, model, key, state, action, moved):
+        """Dyna's model holds each pair's last successor, and lists the pairs that were tried."""
+        last, tried, count = model
+        tried, count = tried.at[count].set(jnp.stack([state, action])), count + (last[state, action] < 0)
+        last = last.at[state, action].set(moved)
+
+        def back_up(q, index):
+            s, a = tried[index]
+            target = self.rewards[s, a] + DISCOUNT * q[0, last[s, a]].max()
+            return q.at[0, s, a].add(STEP_SIZE * (target - q[0, s, a])), None
+
+        return jax.lax.scan(back_up, q, jax.random.randint(key, (PLANNING_STEPS,), 0, count))[0], (
+            last,
+            tried,
+            count,
         )
 
     def learn_synchronously(self, key, steps):

@@ -6,6 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+import jaxmdp
+
+EPSILON, STEP_SIZE, GAIN_STEP_SIZE = 0.3, 0.05, 0.005
+
 
 class Step(NamedTuple):
     state: Any
@@ -55,6 +59,25 @@ def q_learning(keys, m, num_steps, episodic):
         return jax.lax.scan(step, start, length=num_steps)[0][0]
 
     return jax.vmap(run)(keys) if keys.ndim else run(keys)
+
+
+def differential_q_learning(num_states, num_actions):
+    """Wan, Naik and Sutton (2021), written with no thought of speed."""
+
+    def init(key):
+        return jnp.zeros((num_states, num_actions)), 0.0
+
+    def act(memory, key, state):
+        coin, choice = jax.random.split(key)
+        explores = jax.random.uniform(coin) < EPSILON
+        return jnp.where(explores, jax.random.randint(choice, (), 0, num_actions), memory[0][state].argmax())
+
+    def update(memory, key, step):
+        q, gain = memory
+        error = step.reward - gain + q[step.next_state].max() - q[step.state, step.action]
+        return q.at[step.state, step.action].add(STEP_SIZE * error), gain + GAIN_STEP_SIZE * error
+
+    return jaxmdp.Agent(init, act, update)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))

@@ -12,7 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxmdp
-from experiments.benchmarks.obvious import DISCOUNT, EPSILON, HORIZON, STEP_SIZE, TOL, Obvious
+from experiments.benchmarks.obvious import (
+    DISCOUNT,
+    EPSILON,
+    HORIZON,
+    PLANNING_STEPS,
+    STEP_SIZE,
+    TOL,
+    TRACE_DECAY,
+    Obvious,
+)
 from experiments.benchmarks.timing import compiled_megabytes, duration, header, row, timed
 
 BATCH, LEARNING_STEPS, ROUNDS = 4, 1000, 5
@@ -46,7 +55,22 @@ def finite_sum(x):
     return jnp.where(jnp.isfinite(x), x, 0).sum()
 
 
-def learner(name):
+def in_own_loop(m, p):
+    env = jaxmdp.environment(m)
+
+    def step(state, key):
+        choose, move = jax.random.split(key)
+        return env.step(move, state, jax.random.categorical(choose, jnp.log(p[state])))[:2]
+
+    rewards = jax.vmap(lambda key: jax.lax.scan(step, 1, jax.random.split(key, 1000))[1])(KEYS)
+    return (rewards @ DISCOUNT ** jnp.arange(1000)).mean()
+
+
+def targets(num_states):
+    return np.arange(num_states) % 17 == 5
+
+
+def learner(name, **options):
     """Both sides report how far a step moved the table, on average."""
     keys = KEYS[:7]
 
@@ -54,12 +78,12 @@ def learner(name):
         run = functools.partial(getattr(jaxmdp, name), keys, m.replace(initial=1), step_size=STEP_SIZE)
         if name == "td_evaluation":
             return moved(run(p, LEARNING_STEPS).values)
-        return moved(run(LEARNING_STEPS, exploration=EPSILON).q_values)
+        return moved(run(LEARNING_STEPS, exploration=EPSILON, **options).q_values)
 
     def moved(tables):
         return finite_sum(tables) / (len(keys) * LEARNING_STEPS * STEP_SIZE)
 
-    return ours, lambda o: moved(o.learn(keys, LEARNING_STEPS, name)), 0.05
+    return ours, lambda o: moved(o.learn(keys, LEARNING_STEPS, name)), 0.3 if options else 0.05
 
 
 def synchronous(m, p):
@@ -70,6 +94,8 @@ LEARNERS = {
     name: learner(name)
     for name in ("q_learning", "double_q_learning", "sarsa", "expected_sarsa", "td_evaluation")
 }
+LEARNERS["sarsa_lambda"] = learner("sarsa_lambda", trace_decay=TRACE_DECAY)
+LEARNERS["dyna_q"] = learner("dyna_q", planning_steps=PLANNING_STEPS)
 LEARNERS["synchronous_q_learning"] = (
     synchronous,
     lambda o: o.learn_synchronously(KEYS[0], ROUNDS).max(1).mean(),
@@ -105,6 +131,11 @@ FUNCTIONS = {
         Obvious.by_stage,
         1e-3,
     ),
+    "reach_probability": (
+        lambda m, p: jaxmdp.reach_probability(m, targets(m.num_states), tol=TOL).values,
+        lambda o: o.reach(targets(len(o.zeros))),
+        2 * TOL,
+    ),
     "evaluate_average": (
         lambda m, p: jaxmdp.evaluate_average(m, p, tol=TOL / 20).values,
         lambda o: o.evaluate(discount=1),
@@ -128,6 +159,7 @@ FUNCTIONS = {
     "return_variance": (jaxmdp.return_variance, Obvious.variance, 2 * TOL),
     "bellman": (lambda m, p: jaxmdp.bellman(m, m.rewards[:, 0]), lambda o: o.bellman(o.rewards[:, 0]), 1e-4),
     "simulate": (simulated, lambda o: o.returns(KEYS, 1000).mean(), 2),
+    "environment": (in_own_loop, lambda o: o.returns(KEYS, 1000).mean(), 2),
     "monte_carlo": (
         lambda m, p: jaxmdp.monte_carlo(KEYS[0], m, p, 1001, start=1, horizon=100).mean,
         lambda o: o.returns(jax.random.split(KEYS[0], 1001), 100).mean(),
@@ -201,9 +233,6 @@ def measure(name, model, in_full):
         result = ours(repriced(mdp, scale), policy)
         return finite_sum(result) / result.size
 
-    def forward(scale, *arguments):
-        return jax.jvp(lambda scale: scaled(scale, *arguments), (scale,), (1.0,))
-
     # A concrete discount, as a user's own function would have.
     def compiled(function, *first):
         call = jax.jit(lambda m, p, *xs: function(*xs, m.replace(discount=DISCOUNT), p))
@@ -227,11 +256,16 @@ def measure(name, model, in_full):
         return ratio
     plain = quickly(lambda: ours(mdp, policy))
     mapped = compiled(jax.vmap(scaled, (0, None, None)), jnp.ones(BATCH))
-    slope = compiled(forward if name in LEARNERS else jax.value_and_grad(scaled), 1.0)
     np.testing.assert_allclose(jitted.result, plain.result, rtol=1e-3, atol=TOL)
-    np.testing.assert_allclose(mapped.result, slope.result[0], rtol=1e-3, atol=TOL)
-    assert np.isfinite(slope.result[1])
-    times = map(duration, (plain.first, plain.warm, jitted.warm, mapped.warm, slope.warm))
+    np.testing.assert_allclose(
+        mapped.result, finite_sum(plain.result) / plain.result.size, rtol=1e-3, atol=TOL
+    )
+    times = [*map(duration, (plain.first, plain.warm, jitted.warm, mapped.warm)), "refused"]
+    # A learner whose actions follow its Q-values has no derivative.
+    if name not in LEARNERS or name in ("td_evaluation", "synchronous_q_learning"):
+        slope = compiled(jax.grad(scaled), 1.0)
+        assert np.isfinite(slope.result)
+        times[-1] = duration(slope.warm)
     memory = compiled_megabytes(ours, mdp, policy)
     row(name, label(model), *times, f"{memory:.1f}", duration(peer.warm), f"{ratio:.1f}x")
     return ratio

@@ -19,6 +19,7 @@ import numpy as np
 from jax.experimental import topologies
 
 import jaxmdp
+from experiments.benchmarks.textbook import differential_q_learning
 from experiments.benchmarks.timing import header, row
 from experiments.gpu.loops import read_loops
 from jaxmdp import problems
@@ -114,6 +115,7 @@ SOLVERS = {
     "modified_policy_iteration": lambda m, p: jaxmdp.modified_policy_iteration(m),
     "solve_average": lambda m, p: jaxmdp.solve_average(m),
     "solve_finite_horizon": lambda m, p: jaxmdp.solve_finite_horizon(m, 50),
+    "reach_probability": lambda m, p: jaxmdp.reach_probability(m, [1]),
     "evaluate": jaxmdp.evaluate,
     "evaluate_average": jaxmdp.evaluate_average,
     "evaluate_finite_horizon": lambda m, p: jaxmdp.evaluate_finite_horizon(m, jnp.stack([p] * 50)),
@@ -131,6 +133,15 @@ SAMPLERS = {
         for name in ("q_learning", "double_q_learning", "sarsa", "expected_sarsa", "synchronous_q_learning")
     },
     "td_evaluation": lambda m, p: jaxmdp.td_evaluation(KEYS, m, p, 20_000),
+    "td_lambda": lambda m, p: jaxmdp.td_lambda(KEYS, m, p, 20_000, trace_decay=0.9),
+    "sarsa_lambda": lambda m, p: jaxmdp.sarsa_lambda(KEYS, m, 20_000, trace_decay=0.9),
+    "q_lambda": lambda m, p: jaxmdp.q_lambda(KEYS, m, 20_000, trace_decay=0.9),
+    "n_step_sarsa": lambda m, p: jaxmdp.n_step_sarsa(KEYS, m, 20_000, n=4),
+    "monte_carlo_control": lambda m, p: jaxmdp.monte_carlo_control(KEYS, m, 20_000, episode_limit=50),
+    "dyna_q": lambda m, p: jaxmdp.dyna_q(KEYS, m, 20_000, planning_steps=5),
+    "bonus_q_learning": lambda m, p: jaxmdp.bonus_q_learning(KEYS, m, 20_000, bonus=1.0),
+    "run_agent": lambda m, p: jaxmdp.run_agent(KEYS, m, differential_q_learning(*m.allowed.shape), 20_000),
+    "environment": lambda m, p: jaxmdp.environment(m).step(KEYS, 0, p[0]),
     "learn": lambda m, p: jaxmdp.learn(
         KEYS, m, 20_000, rule=lambda t: t.reward + 0.5 * t.next_q_values.max()
     ),
@@ -172,6 +183,10 @@ WORKLOADS = {
     },
     "q_learning, scan; small events": functools.partial(
         on_form, lambda m, p: jaxmdp.q_learning(KEYS, m, 20_000, path="scan"), "small events"
+    ),
+    "q_learning, by episode; cliff": lambda: (
+        lambda keys: jaxmdp.q_learning(keys, problems.cliff_walking(), num_episodes=500),
+        KEYS,
     ),
     "solve, a discount for each state; sparse": functools.partial(
         on_form, lambda m, p: jaxmdp.solve(m.replace(discount=0.9 + 0.1 * p)), "sparse"

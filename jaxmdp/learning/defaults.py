@@ -22,8 +22,10 @@ def step_size(mdp: MDP) -> Formula:
     return Formula(linear_decay, jnp.maximum(mdp.complement, jnp.where(may_end, _SLOWEST_DECAY, 0)))
 
 
-def multi_step_size(mdp: MDP) -> Formula:
-    return Formula(_from_lower_start, step_size(mdp).parameter)
+def multi_step_size(mdp: MDP, trace_decay: Any = 0) -> Formula:
+    """Under a fixed policy, a trace shortens the horizon. At a decay of 1 the values become plain means."""
+    rate, decay = step_size(mdp).parameter, jnp.asarray(trace_decay, mdp.dtype)
+    return Formula(_from_lower_start, rate / (1 - decay + decay * rate))
 
 
 def fading_exploration(mdp: MDP) -> Formula:

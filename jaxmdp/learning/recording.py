@@ -10,12 +10,13 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxmdp._core.compiling import compiled
+from jaxmdp._core.indexing import pick
 from jaxmdp._core.inputs import as_count, as_floats, as_indices, require_shape
 from jaxmdp._core.memory import require_memory
 from jaxmdp._core.reductions import magnitude
 from jaxmdp.learning.greedy import greedy_policy, may_loop
 from jaxmdp.models.chain import chain_of
-from jaxmdp.models.graph import can_end, settle, with_ends
+from jaxmdp.models.graph import can_end, can_reach, settle, with_ends
 from jaxmdp.models.mdp import MDP
 from jaxmdp.planning.evaluate import evaluate
 from jaxmdp.planning.solve import solve
@@ -35,9 +36,12 @@ def log_spaced(num_steps: int, count: int = 50) -> np.ndarray:
 
 
 def q_error(mdp: MDP) -> Callable[[ArrayLike], Array]:
-    """A `record` function: the largest distance from Q*, over the allowed pairs that an episode can reach."""
+    """A `record` function: the largest distance from Q*, over the pairs that an episode can reach.
+
+    It leaves out those that are worth -inf, because they are forbidden or risk a dead end.
+    """
     exact = solve(mdp).q_values
-    counted = mdp.allowed & _reachable(with_ends(mdp))[:, None]
+    counted = (exact != -jnp.inf) & _reachable(with_ends(mdp))[:, None]
     return lambda q: magnitude(jnp.where(counted, _as_q_values(q, mdp), 0) - jnp.where(counted, exact, 0))
 
 
@@ -47,12 +51,15 @@ def policy_loss(mdp: MDP) -> Callable[[ArrayLike], Array]:
     At a discount of 1 it is infinite if that policy never ends.
     """
     best, mdp = solve(mdp), with_ends(mdp)
-    counted, loops = _reachable(mdp), may_loop(mdp)
+    alive, loops = best.values != -jnp.inf, may_loop(mdp)
+    counted, values = _reachable(mdp) & alive, jnp.where(alive, best.values, 0)
 
     def loss(q_values: ArrayLike) -> Array:
         q = jnp.where(mdp.allowed, _as_q_values(q_values, mdp), -jnp.inf)
-        policy, stuck = _ending_policy(mdp, q, best.policy) if loops else (greedy_policy(q, None), False)
-        lost = jnp.where(stuck, jnp.inf, jnp.maximum(best.values - evaluate(mdp, policy).values, 0))
+        policy, stuck = (
+            _ending_policy(mdp, q, best.policy, best.values) if loops else (greedy_policy(q, None), False)
+        )
+        lost = jnp.where(stuck, jnp.inf, jnp.maximum(values - evaluate(mdp, policy).values, 0))
         worst = magnitude(jnp.where(counted, lost, 0))
         # This takes NaN from the Q-values, as one of its own would set off `jax.debug_nans`.
         return worst + jnp.where(jnp.isnan(q), q, 0).sum()
@@ -75,10 +82,12 @@ def _reachable(mdp: MDP) -> Array:
 
 
 @compiled
-def _ending_policy(mdp: MDP, q: Array, optimal: Array) -> tuple[Array, Array]:
-    """The greedy policy, and the states from which it never ends. There it acts optimally, to have a value."""
+def _ending_policy(mdp: MDP, q: Array, optimal: Array, values: Array) -> tuple[Array, Array]:
+    """The greedy policy, and the states from which it may never end. There it acts optimally, to have a value."""
     policy = greedy_policy(q, mdp)
-    stuck = ~can_end(mdp, policy)
+    # Where even the best policy goes on for ever for nothing, doing the same is an end.
+    idle = ~can_end(mdp, optimal) & (values == 0) & ~can_reach(mdp, policy, pick(mdp.rewards, policy) != 0)
+    stuck = can_reach(mdp, policy, ~can_end(mdp, policy) & ~can_reach(mdp, policy, idle))
     return jnp.where(stuck, optimal, policy), stuck
 
 

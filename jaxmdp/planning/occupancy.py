@@ -1,5 +1,6 @@
 """How often a policy visits each state: discounted, or in the long run."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -51,7 +52,7 @@ def occupancy(mdp: MDP, policy: Policy, *, evaluation: Evaluation = None) -> Arr
         mdp,
         policy,
         evaluation,
-        "Where discounts reach 1, the policy must end from every state, and they must shrink.",
+        "Where discounts reach 1, the policy must end from every start, and they must shrink.",
     )
 
 
@@ -103,7 +104,10 @@ def _occupancy(
     mdp, _, controls = admit(mdp, Choice(), Controls(valid=valid), undiscounted)
     accepted = controls.refusal == Status.CONVERGED
     if undiscounted is not False:
-        accepted &= can_end(mdp, policy).all()
+        # A state that the policy never visits need not end.
+        endless = can_reach(mdp, policy, ~can_end(mdp, policy))
+        accepted &= ~(endless & (initial > 0)).any()
+        mdp = dataclasses.replace(mdp, terminal=mdp.terminal | endless)
         if mdp.discount_varies:
             accepted &= (
                 ~grows(mdp)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmdp._core.compiling import compiled
-from jaxmdp._core.tracing import stand_in
+from jaxmdp._core.tracing import is_traced, stand_in
 from jaxmdp._core.types import Policy, Scalar, States
 from jaxmdp.models.ends import Graph, Mask, Swept
 from jaxmdp.models.mdp import MDP, require_model
@@ -17,10 +17,12 @@ from jaxmdp.models.options import as_terminal
 from jaxmdp.models.policies import as_policy
 from jaxmdp.planning.engine.choice import Choice
 from jaxmdp.planning.engine.controls import Controls
+from jaxmdp.planning.engine.failure import nan_unless, policy_if
 from jaxmdp.planning.engine.methods import PolicyStep
-from jaxmdp.planning.engine.solver import find_fixed_point
+from jaxmdp.planning.engine.outcome import first_of
+from jaxmdp.planning.engine.solver import fixed_point_solver, run_solver
 from jaxmdp.planning.ordered.deep import are_known, if_deep
-from jaxmdp.planning.solution import Solution
+from jaxmdp.planning.solution import Solution, SolveError, Status
 
 
 def reach_probability(
@@ -70,15 +72,23 @@ def reach_probability(
         repriced=True,
     )
     actions, valid = (None, ()) if policy is None else as_policy(mdp, policy)
-    solution = find_fixed_point(
-        _avoiding(ending) if minimise else ending,
-        PolicyStep(partial=policy is None),
-        Choice(actions),
-        Controls.of(ending, None, tol, max_iterations, valid),
-        strict=strict,
-    )
-    values, q = _as_chances(ending, goal, solution.values, minimise=bool(minimise))
-    return dataclasses.replace(solution, values=values, q_values=q)
+    choice, controls = Choice(actions), Controls.of(ending, None, tol, max_iterations, valid)
+    solver = fixed_point_solver(ending, PolicyStep(partial=policy is None), dead_ends=True)
+
+    def certified(model: MDP, choice: Choice, controls: Controls, strict: bool) -> Solution:
+        solution = solver(model, choice, controls, strict=strict)
+        solution, unbounded = _as_chances(ending, goal, solution, minimise=bool(minimise), strict=strict)
+        if strict and not is_traced(unbounded) and unbounded:
+            wider = ', or enable float64 with jax.config.update("jax_enable_x64", True)' * (
+                mdp.dtype == "float32"
+            )
+            raise SolveError(
+                f"The solve failed with PRECISION_LIMIT. Paths take so many steps to be decided that {mdp.dtype} can "
+                f"certify no error bound, whatever the tol. Pass strict=False for chances without a bound{wider}."
+            )
+        return solution
+
+    return run_solver(certified, _avoiding(ending) if minimise else ending, choice, controls, strict)
 
 
 @functools.partial(compiled, static_argnames="minimise")
@@ -110,15 +120,29 @@ def _kept(graph: Graph, allowed: Mask, free: Mask) -> Mask:
     return avoids | (allowed & ~graph.having(avoids)[:, None])
 
 
-@functools.partial(compiled, static_argnames="minimise")
-def _as_chances(mdp: MDP, goal: Array, totals: Array, *, minimise: bool) -> tuple[Array, Array]:
+@functools.partial(compiled, static_argnames=("minimise", "strict"))
+def _as_chances(
+    mdp: MDP, goal: Array, totals: Solution, *, minimise: bool, strict: bool
+) -> tuple[Solution, Array]:
+    """Also says whether it has no bound. A total may go without one, but for a chance that is a failure."""
+
     def clipped(x: Array) -> Array:
         return stand_in(x, ~((x <= 0) | (x > 1)), (x > 1).astype(x.dtype))
 
-    values = clipped(goal.astype(mdp.dtype) + (-totals if minimise else totals))
+    values = clipped(goal.astype(mdp.dtype) + (-totals.values if minimise else totals.values))
     # NaN is kept out of the product, where it would spoil the derivatives of a batch's other elements.
     solved = ~jnp.isnan(values)
     q = jnp.where(
         (mdp.terminal | ~solved)[:, None], values[:, None], expect(mdp, stand_in(values, solved, 0))
     )
-    return values, jnp.where(mdp.allowed | ~solved[:, None], clipped(q), jnp.inf if minimise else -jnp.inf)
+    q = jnp.where(mdp.allowed | ~solved[:, None], clipped(q), jnp.inf if minimise else -jnp.inf)
+    unbounded = jnp.isinf(totals.error_bound) & (totals.converged | (totals.status == Status.PRECISION_LIMIT))
+    usable = ~(unbounded & strict)
+    return dataclasses.replace(
+        totals,
+        values=nan_unless(usable, values),
+        q_values=nan_unless(usable, q),
+        policy=policy_if(usable, totals.policy),
+        status=first_of((unbounded, Status.PRECISION_LIMIT), (True, totals.status)),
+        converged=totals.converged & ~unbounded,
+    ), unbounded

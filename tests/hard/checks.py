@@ -96,6 +96,22 @@ def evaluate(case):
     case.assert_solved(jaxmdp.evaluate(case.mdp, case.policy), values, case.chain, sizes)
 
 
+def reach(case):
+    """Each answer is its own policy's chance, and the given policy's lies between the least and the most."""
+    if case.setting.copies > 1:
+        return SKIPPED
+    targets = np.arange(case.setting.states) % 11 == 3
+    given = case.exact.chance_to_reach(case.model.policy, targets)
+    for sign, options in ((0, {"policy": case.policy}), (1, {}), (-1, {"minimise": True})):
+        found = jaxmdp.reach_probability(case.mdp, targets, **options)
+        own = case.exact.chance_to_reach(np.asarray(found.policy), targets) if sign else given
+        bounds = np.asarray(found.error_bounds, float) + 1e-18 * own
+        case.assert_close(found.values, own, bounds, f"outside its bound, with {list(options)}")
+        assert (sign * (given - own) <= 2 * bounds + case.negligible).all(), "another policy does better"
+        assert bounds.max() <= 0.1
+    return None
+
+
 def soft(case):
     if case.model.discount == 1:
         return SKIPPED
@@ -279,6 +295,7 @@ CHECKS = {
         check.__name__: check
         for check in (
             evaluate,
+            reach,
             soft,
             finite_horizon,
             given_stages,

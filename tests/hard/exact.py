@@ -104,6 +104,12 @@ class Exact:
             policy = better
         return values, policy, chain
 
+    def chance_to_reach(self, policy, targets):
+        matrix, reaching = self.matrix(policy) * ~targets[:, None], targets
+        while not np.array_equal(reaching, further := reaching | (matrix > 0) @ reaching):
+            reaching = further
+        return Chain(matrix * reaching[:, None], 1).solve(targets)
+
     def long_run_shares(self, policy):
         """A row for each closed class. A terminal state is one."""
         matrix = self.matrix(policy)

@@ -13,10 +13,10 @@ from tests.hard.models import Setting
 SETTINGS = [Setting("sparse", 25, False, True), Setting("ragged", 128, True, True)]
 
 
-def run(setting, seeds):
+def run(setting, seeds, names=("solve", "evaluate")):
     """As `checks.run`."""
     with mock.patch.multiple(deep, _SMALL=0, _DEPTH=0):
-        return list(checks.run(setting, seeds, ["solve", "evaluate"]))
+        return list(checks.run(setting, seeds, names))
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,8 @@ def test_hard_models_in_order(setting, count):
 
 if __name__ == "__main__":
     seeds = range(int(sys.argv[1]) if sys.argv[1:] else 1000)
-    results = [x for float64 in (False, True) for x in run(SETTINGS[0]._replace(float64=float64), seeds)]
+    names = "solve", "evaluate", "reach"
+    results = [x for wide in (False, True) for x in run(SETTINGS[0]._replace(float64=wide), seeds, names)]
     print(*(f"{name} {verdict}: {details}" for name, verdict, details in results if details), sep="\n")
     print(dict(collections.Counter(verdict for _, verdict, _ in results)))
     sys.exit(any(verdict == "wrong" for _, verdict, _ in results))

@@ -1,5 +1,7 @@
 """A few hard models in a few settings. `make soak` draws thousands, in every setting."""
 
+import re
+
 import pytest
 
 from tests.hard import checks
@@ -22,8 +24,10 @@ DRAWS = [
 def test_hard_models(setting, count, names):
     results = list(checks.run(setting, range(count), names))
     assert [details for _, verdict, details in results if verdict == "wrong"] == []
-    # In float32 a gain may hinge on a move too rare to resolve.
+    # In float32 a gain or a chance may hinge on a move too rare to resolve.
     assert [
-        details for name, verdict, details in results if verdict == "refused" and "average" not in name
+        details
+        for name, verdict, details in results
+        if verdict == "refused" and not re.search("average|reach", name)
     ] == []
-    assert sum(verdict == "refused" for _, verdict, _ in results) <= 2
+    assert sum(verdict == "refused" for _, verdict, _ in results) <= 5

@@ -286,3 +286,9 @@ def test_a_bad_log_is_refused(changes, options, message):
     log = jaxmdp.Trajectory(*[[0, 0]] * 5)._replace(**changes)
     with pytest.raises(ValueError, match=message):
         jaxmdp.q_learning(KEY, mdp, log=log, **options)
+
+
+def test_the_default_step_size_of_td_lambda_averages_whole_returns():
+    walk = jaxmdp.problems.random_walk()
+    learned = jaxmdp.td_lambda(keys(5), walk, [0] * 21, trace_decay=1.0, num_episodes=3000)
+    assert_allclose(learned.values[:, 1:-1], np.tile(np.linspace(-0.9, 0.9, 19), (5, 1)), atol=0.1)

@@ -204,3 +204,30 @@ def test_the_derivative_of_a_chance_under_jit():
 def test_bad_questions(options, message):
     with pytest.raises(ValueError, match=message):
         jaxmdp.reach_probability(ledge(0.25), **options)
+
+
+def test_visits_and_a_learners_records_pass_over_what_never_ends():
+    """From state 0, the actions lead to a pit, to the goal, and to a free cycle."""
+    successors = np.array([[1, 2, 3], [1] * 3, [2] * 3, [4] * 3, [3] * 3])[..., None]
+    rewards = np.array([[-1, -5, -3], [-1] * 3, *np.zeros((3, 3))])
+    mdp = jaxmdp.sparse(successors, np.ones(successors.shape), rewards, 1, initial=0)
+    assert jaxmdp.occupancy(mdp, [1] * 5).sum() == 1
+    with pytest.raises(SolveError, match="must end"):
+        jaxmdp.occupancy(mdp, [0] * 5)
+    assert jaxmdp.q_error(mdp)(rewards + 0.5) == 0.5
+    loss = jaxmdp.policy_loss(mdp)
+    assert [loss(np.eye(3)[[action] * 5]) for action in range(3)] == [np.inf, 2, 0]
+
+
+def test_a_chance_without_a_bound_is_refused():
+    """Haddad and Monmege's chain: from the middle, each step outwards has an even chance to fall back."""
+    states, half = np.arange(81), 40
+    successors = np.stack([np.clip(states + np.sign(states - half), 0, 80), np.full(81, half)], 1)
+    chances = np.full((81, 2), 0.5)
+    successors[half], chances[half] = [half - 1, half + 1], [0.7, 0.3]
+    mdp = jaxmdp.sparse(successors[:, None], chances[:, None], np.zeros((81, 1)), 1, terminal=[0, 80])
+    with pytest.raises(SolveError, match=r"so many steps.*float64"):
+        jaxmdp.reach_probability(mdp, [0])
+    rough = jaxmdp.reach_probability(mdp, [0], strict=False)
+    assert (rough.status, rough.error_bound) == (Status.PRECISION_LIMIT, np.inf)
+    assert_allclose(rough.values[half], 0.7, rtol=1e-4)

@@ -7,6 +7,7 @@ from jax import Array
 from jaxmdp._core.indexing import take
 from jaxmdp._core.pytrees import pytree
 from jaxmdp._core.types import Numbers, Policy, Scalar
+from jaxmdp.learning import defaults
 from jaxmdp.learning.agent import Experience
 from jaxmdp.learning.agents.tabular import Tables
 from jaxmdp.learning.agents.traces import Traced, Traces
@@ -14,12 +15,16 @@ from jaxmdp.learning.exploration import behaviour
 from jaxmdp.learning.options import EpisodeOptions, Settings, lists_options
 from jaxmdp.learning.result import Learned, Seeds
 from jaxmdp.learning.run import run_learner
+from jaxmdp.learning.schedules import Schedule
 from jaxmdp.models.mdp import MDP
 
 
 @pytree
 class TDLambda(Traced):
     learns_state_values = True
+
+    def default_step_size(self, mdp: MDP) -> Schedule:
+        return defaults.multi_step_size(mdp, self.trace_decay)
 
     def learn(self, memory: Tables, key: Array, experience: Experience) -> Tables:
         return self.back_up(memory, key, experience, take(memory.q, (experience.next_state, 0)))

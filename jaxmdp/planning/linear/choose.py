@@ -69,7 +69,9 @@ def _accelerate_or_factorise(system: System, start: Attempt, goal: Goal) -> Atte
         stake = jnp.minimum(_STAKE * attempt.sweeps, goal.max_sweeps)
         budget = jnp.fmin(needed, stake.astype(size.dtype)).astype(jnp.int32)
         wanted = goal.is_open(system, attempt) & (budget >= cost)
-        wanted = when(wanted & (budget < _LEAST_WIDE_COST), lambda _: is_banded(system, len(start.residual)), wanted)
+        wanted = when(
+            wanted & (budget < _LEAST_WIDE_COST), lambda _: is_banded(system, len(start.residual)), wanted
+        )
         budget = jnp.where(wanted, budget, 0)
         return when(wanted, lambda _: try_factorising(system, attempt, budget), (attempt, cost))
 

@@ -139,7 +139,7 @@ def _solve_total(
 
 def _is_tight(deep: Deep, blocks: Blocks, found: _Measured, taken: np.ndarray, bound: float) -> bool:
     """Tied actions that keep an episode going almost for ever inflate the bound. A ceiling then does better."""
-    if bound <= unit_roundoff(deep.mdp.dtype) ** (1 / 3) * np.abs(found.values).max() + 1e-20:
+    if bound <= unit_roundoff(deep.mdp.dtype) ** (1 / 3) * np.abs(found.values).max() + 1e-22:
         return True
     layout = blocks.layout
     paid = np.full_like(found.rounding, -np.inf)
