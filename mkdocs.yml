@@ -6,6 +6,7 @@ nav:
   - criteria.md
   - structured.md
   - learning.md
+  - agents.md
   - derivatives.md
   - large.md
   - importing.md

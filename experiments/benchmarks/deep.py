@@ -1,8 +1,8 @@
 """Deep and slowly mixing models: `python -m experiments.benchmarks.deep [FOLDER]`.
 
-The folder, which MODELS can also name, holds models of the Quantitative Verification Benchmark Set (github.com/ahartmanns/qcomp, CC-BY 4.0), each
-as its PRISM file and as an `.npz` of its tables, with the published answer in `meta`. Storm runs if stormpy is
-installed. Every answer is checked.
+The folder, which MODELS can also name, holds models of the Quantitative Verification Benchmark Set
+(github.com/ahartmanns/qcomp, CC-BY 4.0). Each is its PRISM file and an `.npz` of its tables, with the published answer
+in `meta`. Storm runs if stormpy is installed. Every answer is checked.
 """
 
 import importlib.util
