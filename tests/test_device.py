@@ -1,5 +1,7 @@
 """What a GPU can get wrong. These run on the default device, and `make gpu` runs them alone."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,7 @@ from numpy.testing import assert_allclose
 import jaxmdp
 from jaxmdp.learning import path
 from tests import reference
-from tests.learning.runs import RUNS, STORE
+from tests.learning.runs import RUNS, STORE, differential_q_learning
 from tests.support import KEY, assert_within_bound, element, keys, random_problem, stack
 
 
@@ -33,6 +35,20 @@ def test_the_kernel_gives_the_scans_run(name, takes_the_kernel):
     # Double Q-learning's target jumps where a tie breaks, so a few seeds may still part.
     agree = np.isclose(found.values, expected.values, rtol=1e-4, atol=1e-4).all(1)
     assert agree.mean() >= (0.97 if name == "double" else 1)
+
+
+def test_the_kernel_runs_a_users_agent_by_episode(takes_the_kernel):
+    if not takes_the_kernel:
+        pytest.skip("There is no GPU that runs the kernel.")
+    agent = dataclasses.replace(
+        differential_q_learning(16, 16), act=lambda memory, key, state: jax.random.randint(key, (), 0, 16)
+    )
+    found, expected = (
+        jaxmdp.run_agent(keys(1022), STORE, agent, num_episodes=100, episode_limit=50, path=p)
+        for p in ("kernel", "scan")
+    )
+    assert_allclose(found.episode_returns, expected.episode_returns, rtol=1e-4, atol=1e-3)
+    assert_allclose(found.memory[0], expected.memory[0], rtol=1e-3, atol=1e-3)
 
 
 def test_bounds_hold_in_float32_alone_and_under_vmap():

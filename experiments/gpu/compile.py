@@ -94,6 +94,11 @@ def simulator():
     return jaxmdp.from_simulator(step, num_states=100, num_actions=ACTIONS, discount=0.99)
 
 
+def keys_for(mdp):
+    """Fewer where this machine would refuse so many tables."""
+    return KEYS if mdp.allowed.size < 10**6 else KEYS[:64]
+
+
 # Small forms can take the learners' kernel. Large ones take the solvers' iterative methods.
 FORMS = {
     "dense": lambda: problems.garnet(KEY, num_states=200, num_actions=ACTIONS).to_dense(),
@@ -129,21 +134,23 @@ SAMPLERS = {
     "simulate": lambda m, p: jaxmdp.simulate(KEYS, m, p, 1000),
     "monte_carlo": lambda m, p: jaxmdp.monte_carlo(KEY, m, p, 10**6, horizon=400),
     **{
-        name: lambda m, p, name=name: getattr(jaxmdp, name)(KEYS, m, 20_000)
+        name: lambda m, p, name=name: getattr(jaxmdp, name)(keys_for(m), m, 20_000)
         for name in ("q_learning", "double_q_learning", "sarsa", "expected_sarsa", "synchronous_q_learning")
     },
-    "td_evaluation": lambda m, p: jaxmdp.td_evaluation(KEYS, m, p, 20_000),
-    "td_lambda": lambda m, p: jaxmdp.td_lambda(KEYS, m, p, 20_000, trace_decay=0.9),
-    "sarsa_lambda": lambda m, p: jaxmdp.sarsa_lambda(KEYS, m, 20_000, trace_decay=0.9),
-    "q_lambda": lambda m, p: jaxmdp.q_lambda(KEYS, m, 20_000, trace_decay=0.9),
-    "n_step_sarsa": lambda m, p: jaxmdp.n_step_sarsa(KEYS, m, 20_000, n=4),
-    "monte_carlo_control": lambda m, p: jaxmdp.monte_carlo_control(KEYS, m, 20_000, episode_limit=50),
-    "dyna_q": lambda m, p: jaxmdp.dyna_q(KEYS, m, 20_000, planning_steps=5),
-    "bonus_q_learning": lambda m, p: jaxmdp.bonus_q_learning(KEYS, m, 20_000, bonus=1.0),
-    "run_agent": lambda m, p: jaxmdp.run_agent(KEYS, m, differential_q_learning(*m.allowed.shape), 20_000),
+    "td_evaluation": lambda m, p: jaxmdp.td_evaluation(keys_for(m), m, p, 20_000),
+    "td_lambda": lambda m, p: jaxmdp.td_lambda(keys_for(m), m, p, 20_000, trace_decay=0.9),
+    "sarsa_lambda": lambda m, p: jaxmdp.sarsa_lambda(keys_for(m), m, 20_000, trace_decay=0.9),
+    "q_lambda": lambda m, p: jaxmdp.q_lambda(keys_for(m), m, 20_000, trace_decay=0.9),
+    "n_step_sarsa": lambda m, p: jaxmdp.n_step_sarsa(keys_for(m), m, 20_000, n=4),
+    "monte_carlo_control": lambda m, p: jaxmdp.monte_carlo_control(keys_for(m), m, 20_000, episode_limit=50),
+    "dyna_q": lambda m, p: jaxmdp.dyna_q(keys_for(m), m, 20_000, planning_steps=5),
+    "bonus_q_learning": lambda m, p: jaxmdp.bonus_q_learning(keys_for(m), m, 20_000, bonus=1.0),
+    "run_agent": lambda m, p: jaxmdp.run_agent(
+        keys_for(m), m, differential_q_learning(*m.allowed.shape), 20_000
+    ),
     "environment": lambda m, p: jaxmdp.environment(m).step(KEYS, 0, p[0]),
     "learn": lambda m, p: jaxmdp.learn(
-        KEYS, m, 20_000, rule=lambda t: t.reward + 0.5 * t.next_q_values.max()
+        keys_for(m), m, 20_000, rule=lambda t: t.reward + 0.5 * t.next_q_values.max()
     ),
 }
 

@@ -85,3 +85,15 @@ def test_orbax_saves_whole_results(checkpointer, tmp_path):
     checkpointer.wait_until_finished()
     restored = checkpointer.restore(tmp_path / "all", jax.tree.map(np.zeros_like, results))
     jax.tree.map(assert_array_equal, restored, results)
+
+
+@pytest.mark.filterwarnings("ignore:Sharding info not provided")
+def test_a_stored_run_state_continues(checkpointer):
+    """It was saved after 300 steps, in the first format of a state with a memory of its own."""
+
+    def dyna(seeds, steps):
+        return jaxmdp.dyna_q(seeds, ROBOT, steps, planning_steps=2, episode_limit=7)
+
+    learned = dyna(checkpointer.restore(Path(__file__).parent / "checkpoints" / "dyna"), 300)
+    assert_array_equal(learned.visits, dyna(keys(2), 600).visits)
+    assert_allclose(learned.q_values, dyna(keys(2), 600).q_values, rtol=1e-5)
