@@ -67,7 +67,7 @@ if __name__ == "__main__":
     )
     own_agent("Store, 256 seeds", store, 256, 20_000)
     for size in (100, 100_000):
-        own_agent(f"{size:,} states, 64 seeds", problems.garnet(KEY, num_states=size), 64, 100_000)
+        own_agent(f"{size:,} states, 16 seeds", problems.garnet(KEY, num_states=size), 16, 500_000)
     header("Q-learning", "Seeds", "Plain", "`jit`", "Textbook", "Over textbook", "First")
     for count in (1, 8, 32, 64, 1024):
         by_seeds("Store", store, count)

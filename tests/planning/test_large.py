@@ -66,9 +66,10 @@ def test_the_settings_that_a_gpu_uses(monkeypatch):
     def results(max_demand):
         mdp = jaxmdp.problems.perishable_inventory(max_order=5, max_demand=max_demand)
         solution = jaxmdp.solve(mdp)
+        slope = jax.grad(lambda discount: jaxmdp.solve(mdp.replace(discount=discount)).values[0])(0.9)
         store = jaxmdp.problems.retail_store(capacity=2, demand=[0.5, 0.5] + [0] * (max_demand - 60))
         season = jaxmdp.solve_finite_horizon(store, 3)
-        return solution, jaxmdp.monte_carlo(KEY, mdp, solution.policy, 1000, horizon=50), season
+        return solution, jaxmdp.monte_carlo(KEY, mdp, solution.policy, 1000, horizon=50), season, slope
 
     # The store has so few events that it is still tabulated.
     monkeypatch.setattr(event_storage, "_MAX_TABLE", 0)
@@ -79,7 +80,8 @@ def test_the_settings_that_a_gpu_uses(monkeypatch):
     assert_agree(found[0], expected[0])
     assert abs(found[1].mean - expected[1].mean) < 4 * found[1].standard_error
     assert_agree(found[2], expected[2])
-    lowered = jax.jit(lambda: results(62)).trace().lower(lowering_platforms=("cuda",))
+    assert found[3] == pytest.approx(expected[3], rel=1e-4)
+    lowered = jax.jit(lambda: results(62)[:3]).trace().lower(lowering_platforms=("cuda",))
     assert "stablehlo.while" in lowered.as_text()
 
 

@@ -93,8 +93,9 @@ class EventStorage(ComputedStorage):
 
     def expect(self, values: Array) -> Array:
         rows, states = self, self._pairs.states
-        if not on_cpu() and self.dynamics.shares_probabilities:
+        if not on_cpu() and self.groups is not None:
             # Tied to the values, the successors are worked out in each sweep. XLA would store gigabytes of their parts.
+            # The tie cannot be transposed, and only a solver's own loop has groups.
             states, values = unfused((states, values))
             rows = dataclasses.replace(self, states=states)
         return rows.expect_terms(lambda successors, _: (take(values, successors),), states)[0]
