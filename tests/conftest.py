@@ -1,5 +1,7 @@
 import contextlib
 import os
+import types
+from pathlib import Path
 
 import jax
 import pytest
@@ -17,13 +19,26 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
 OPTIMISED = ("hard", "learning", "sampling", "test_bound", "test_device")
+# Within those folders, these test no rounding and no long run.
+QUICK = (
+    "test_kernel",
+    "test_resuming",
+    "test_meta_gradients",
+    "test_policies",
+    "test_multi_step",
+    "test_environment",
+)
+MOST_MAPS = 25_000
+
+
+def is_quick(path):
+    return path.stem in QUICK or {path.parent.name, path.stem}.isdisjoint(OPTIMISED)
 
 
 @pytest.fixture(autouse=True)
 def quick_compiling(request, monkeypatch):
     """Compiling is most of the suite's time. Tests of rounding and of long runs keep the compiler that users get."""
-    folder, name = request.path.parent.name, request.path.stem
-    quick = name in ("test_kernel", "test_resuming") or {folder, name}.isdisjoint(OPTIMISED)
+    quick = is_quick(request.path)
     jax.config.update("jax_disable_most_optimizations", quick)
     if quick and jax.__version_info__ < (0, 11):
         # This JAX still has an older code generator, which is three times as quick. No public setting picks it.
@@ -44,11 +59,22 @@ def batches_in_blocks(request, monkeypatch):
         monkeypatch.setattr(batching, "_has_one_cpu_device", on_cpu)
 
 
+@pytest.fixture(scope="session")
+def last_module():
+    return types.SimpleNamespace(kind=None)
+
+
 @pytest.fixture(autouse=True, scope="module")
-def release_compiled_code():
-    """Each compiled kernel holds memory maps, and XLA crashes when a process runs out of them."""
-    yield
-    jax.clear_caches()
+def release_compiled_code(request, last_module):
+    """Modules share compiled code, unless their compilers differ or one patches the library.
+
+    Each compiled kernel also holds memory maps, and XLA crashes when a process runs out of them.
+    """
+    patches = any(word in request.path.read_text("utf-8") for word in ("monkeypatch", "checks.run"))
+    maps, kind = Path("/proc/self/maps"), request.path if patches else is_quick(request.path)
+    if kind != last_module.kind or not maps.exists() or maps.read_bytes().count(b"\n") > MOST_MAPS:
+        jax.clear_caches()
+    last_module.kind = kind
 
 
 @pytest.fixture(params=["float32", "float64"])

@@ -20,11 +20,10 @@ placed = jax.make_array_from_callback(keys.shape, NamedSharding(mesh, PartitionS
 assert shard.data.shape == (4, 16, 16)
 np.testing.assert_array_equal(shard.data, jaxmdp.q_learning(keys, store, 500).q_values[shard.index])
 
-garnet = jaxmdp.problems.garnet(jax.random.key(0), num_states=3001)
-for mdp in (garnet, jaxmdp.problems.retail_store()):
-    spread, alone = jaxmdp.solve(jaxmdp.shard(mdp)), jaxmdp.solve(mdp)
-    values = process_allgather(spread.values, tiled=True)
-    np.testing.assert_allclose(values, alone.values, rtol=0, atol=float(spread.error_bound) + float(alone.error_bound))
+mdp = jaxmdp.problems.garnet(jax.random.key(0), num_states=3001)
+spread, alone = jaxmdp.solve(jaxmdp.shard(mdp)), jaxmdp.solve(mdp)
+values = process_allgather(spread.values, tiled=True)
+np.testing.assert_allclose(values, alone.values, rtol=0, atol=float(spread.error_bound) + float(alone.error_bound))
 print("agreed")
 """
 

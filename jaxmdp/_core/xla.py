@@ -25,12 +25,12 @@ def maxima(*vectors: Array) -> tuple[Array, ...]:
 def full_precision(dtype: Any) -> Any:
     """For a product of matrices. By default a GPU rounds float32 inputs to 10 bits.
 
-    On a CPU, JAX 0.12 answers `HIGHEST` with a routine that is up to ten times slower, so there we name the type.
+    On a CPU, JAX 0.12 answers `HIGHEST` with a routine that is up to ten times slower. So there we name float32's
+    algorithm. Float64 is exact by default on every device, and XLA fails to compile some shapes if it is named.
     """
     if not on_cpu():
         return lax.Precision.HIGHEST
-    presets = lax.DotAlgorithmPreset
-    return presets.F64_F64_F64 if dtype == np.float64 else presets.F32_F32_F32
+    return lax.Precision.DEFAULT if dtype == np.float64 else lax.DotAlgorithmPreset.F32_F32_F32
 
 
 def computed_once(function: Callable[[], T], like: T) -> T:

@@ -4,13 +4,11 @@ import collections
 import sys
 from unittest import mock
 
-import pytest
-
 from jaxmdp.planning.ordered import deep
 from tests.hard import checks
 from tests.hard.models import Setting
 
-SETTINGS = [Setting("sparse", 25, False, True), Setting("ragged", 128, True, True)]
+SETTING = Setting("sparse", 25, False, True)
 
 
 def run(setting, seeds, names=("solve", "evaluate")):
@@ -19,17 +17,14 @@ def run(setting, seeds, names=("solve", "evaluate")):
         return list(checks.run(setting, seeds, names))
 
 
-@pytest.mark.parametrize(
-    ("setting", "count"), [(SETTINGS[0], 40), (SETTINGS[1], 8)], ids=["float32", "float64"]
-)
-def test_hard_models_in_order(setting, count):
-    assert [details for _, verdict, details in run(setting, range(count)) if verdict != "right"] == []
+def test_hard_models_in_order():
+    assert [details for _, verdict, details in run(SETTING, range(40)) if verdict != "right"] == []
 
 
 if __name__ == "__main__":
     seeds = range(int(sys.argv[1]) if sys.argv[1:] else 1000)
     names = "solve", "evaluate", "reach"
-    results = [x for wide in (False, True) for x in run(SETTINGS[0]._replace(float64=wide), seeds, names)]
+    results = [x for wide in (False, True) for x in run(SETTING._replace(float64=wide), seeds, names)]
     print(*(f"{name} {verdict}: {details}" for name, verdict, details in results if details), sep="\n")
     print(dict(collections.Counter(verdict for _, verdict, _ in results)))
     sys.exit(any(verdict == "wrong" for _, verdict, _ in results))

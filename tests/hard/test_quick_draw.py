@@ -9,7 +9,7 @@ from tests.hard.models import Setting
 
 # Compiling is the cost, so each setting takes the checks that its own code can fail.
 DRAWS = [
-    (Setting("sparse", 24, False, False), 25, [name for name in checks.CHECKS if "policy_it" not in name]),
+    (Setting("sparse", 24, False, False), 25, [name for name in checks.CHECKS if "iteration" not in name]),
     (Setting("sparse", 25, False, True), 40, ["solve", "evaluate", "occupancy", "finite_horizon"]),
     (Setting("dense", 129, True, False), 6, ["solve", "stationary"]),
     (Setting("ragged", 128, True, True), 6, ["policy_iteration"]),

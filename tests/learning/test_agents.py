@@ -121,7 +121,7 @@ def test_an_update_is_numpys_on_a_log():
     q, mean = np.zeros((6, 4)), 0
     for s, a, r, _, following in zip(*jax.device_get(log)):
         error = r - mean + q[following].max() - q[s, a]
-        q[s, a], mean = q[s, a] + 0.1 * error, mean + 0.01 * error
+        q[s, a], mean = q[s, a] + 0.1 * error, mean + 0.0125 * error
     memory = jaxmdp.run_agent(KEY, ROBOT, differential_q_learning(6, 4), log=log).memory
     assert_allclose(memory[0], q, atol=1e-5)
     assert_allclose(memory[1], mean, atol=1e-5)

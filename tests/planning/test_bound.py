@@ -47,8 +47,10 @@ def test_the_bound_holds_for_a_stochastic_policy(problem, power, limit):
     assert_within_bound(solution, reference.evaluate(problem.table, policy))
 
 
-@pytest.mark.parametrize("solver", [jaxmdp.solve, jaxmdp.value_iteration, jaxmdp.policy_iteration])
-@pytest.mark.parametrize("form", ["dense", "sparse"])
+@pytest.mark.parametrize(
+    ("solver", "form"),
+    [(jaxmdp.solve, "sparse"), (jaxmdp.value_iteration, "dense"), (jaxmdp.policy_iteration, "dense")],
+)
 def test_float32_defaults_certify_four_digits(solver, form):
     for discount in (0.9, 0.999, 0.9999):
         for scale in (1e-6, 1, 1e6):

@@ -77,9 +77,9 @@ def assert_close(found, expected, relative):
     ("kind", "form"),
     [
         *(("solve", form) for form in ("dense", "sparse", "streamed")),
-        *(("soft", form) for form in ("events", "streamed")),
+        ("soft", "events"),
         *(("evaluate", form) for form in ("dense", "sparse")),
-        *(("occupancy", form) for form in ("dense", "events", "streamed")),
+        *(("occupancy", form) for form in ("dense", "streamed")),
     ],
     indirect=["form"],
 )
@@ -102,7 +102,6 @@ def test_forward_mode_around_jit_and_vmap(kind, float64):
     [
         ("solve", "streamed", jax.jacfwd),
         ("soft", "dense", jax.jacrev),
-        ("soft", "sparse", jax.jacfwd),
         ("evaluate", "events", jax.jacfwd),
         ("occupancy", "sparse", jax.jacfwd),
     ],

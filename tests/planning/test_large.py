@@ -80,7 +80,7 @@ def test_the_settings_that_a_gpu_uses(monkeypatch):
     assert_agree(found[0], expected[0])
     assert abs(found[1].mean - expected[1].mean) < 4 * found[1].standard_error
     assert_agree(found[2], expected[2])
-    assert found[3] == pytest.approx(expected[3], rel=1e-4)
+    np.testing.assert_allclose(found[3], expected[3], rtol=1e-4)
     lowered = jax.jit(lambda: results(62)[:3]).trace().lower(lowering_platforms=("cuda",))
     assert "stablehlo.while" in lowered.as_text()
 

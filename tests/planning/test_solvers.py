@@ -145,6 +145,13 @@ def test_a_model_is_an_argument_like_any_other():
     assert (dear > cheap).all()
 
 
+def test_a_dense_model_of_one_state(precision):
+    """XLA turns such products into plain arithmetic, which not every algorithm allows."""
+    mdp = jaxmdp.dense([[[1.0], [1.0]]], [[1, 2]], 0.5)
+    assert_allclose(jaxmdp.solve(mdp).values, 4)
+    assert_allclose(jaxmdp.occupancy(mdp, [1]), [[0, 2]])
+
+
 def test_every_contraction_is_at_full_precision():
     mdp, policy = PROBLEMS[0].build("dense"), random_policy(PROBLEMS[0], stochastic=True)
 
@@ -157,7 +164,7 @@ def test_every_contraction_is_at_full_precision():
 
     found = equations(jax.make_jaxpr(jax.grad(everything))(0.9).jaxpr)
     precisions = {e.params["precision"] for e in found if e.primitive.name == "dot_general"}
-    assert precisions == {jax.lax.DotAlgorithmPreset.F32_F32_F32}
+    assert precisions - {(jax.lax.Precision.HIGHEST,) * 2} == {jax.lax.DotAlgorithmPreset.F32_F32_F32}
 
 
 def test_a_policy_by_name():
