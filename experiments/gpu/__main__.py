@@ -11,17 +11,10 @@ import time
 from pathlib import Path
 
 from experiments.benchmarks.timing import header, in_new_process, row
-from experiments.gpu.rows import all_rows
+from experiments.gpu.rows import all_rows, machine
 
 # The whole command, the tests, and one row.
 SECONDS, TEST_SECONDS, ROW_SECONDS = 465, 180, 75
-
-
-def machine():
-    import jax
-
-    device = jax.local_devices()[0]
-    return device.platform, f"{device.device_kind}, JAX {jax.__version__}, Python {sys.version.split()[0]}"
 
 
 def tests_pass():

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import sys
 from typing import NamedTuple
 
 import jax
@@ -105,6 +106,11 @@ def learning_row(num_seeds, num_steps):
 def perishable_row(shelf_life, lead_time, *batch_sizes):
     label = f"Perishable stock, {11 ** (shelf_life + lead_time - 1):,} states"
     return label, perishable, shelf_life, lead_time, batch_sizes
+
+
+def machine():
+    device = jax.local_devices()[0]
+    return device.platform, f"{device.device_kind}, JAX {jax.__version__}, Python {sys.version.split()[0]}"
 
 
 def all_rows(small):
