@@ -11,7 +11,7 @@ from experiments.benchmarks import peers, workloads
 from experiments.benchmarks.timing import duration, header, in_new_process, peak_megabytes, row, timed
 
 jax.config.update("jax_enable_x64", True)
-TIMEOUT = 120
+TIMEOUT = 60
 QUANTECON_PI = (peers.quantecon, "pi")
 
 

@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxmdp
-from jaxmdp.learning import audit, kernel, loop, path, stepping
+from jaxmdp.learning import audit, driver, kernel, loop, path, stepping
 from tests.learning.runs import RUNS, STORE, assert_same_run, differential_q_learning
 from tests.support import keys
 
@@ -170,6 +170,8 @@ def test_a_run_placed_on_the_cpu_of_a_gpu_machine_works(unchecked):
 )
 def test_the_interpreted_kernel_has_no_race(unchecked, capfd, monkeypatch):
     monkeypatch.setattr(stepping, "_kernel_steps", kernel.kernel_steps)
+    # Other threads would not see the request to interpret.
+    monkeypatch.setattr(driver, "cores", lambda: 1)
     with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
         learned = RUNS["double"](keys(5), 6, path="kernel")
     assert_same_run(learned, RUNS["double"](keys(5), 6, path="scan"))
