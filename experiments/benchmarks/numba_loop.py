@@ -28,11 +28,11 @@ def largest(row):
 
 @numba.njit(parallel=True, fastmath=True)
 def q_learning(num_seeds, successors, cumulative, rewards, discount, start, num_steps):
-    shape = successors.shape[:2]
-    tables = np.zeros((num_seeds, *shape), np.float32)
+    num_states, num_actions, _ = successors.shape
+    tables = np.zeros((num_seeds, num_states, num_actions), np.float32)
     for seed in numba.prange(num_seeds):
         np.random.seed(seed)
-        q, visits, state = tables[seed], np.zeros(shape, np.int32), start
+        q, visits, state = tables[seed], np.zeros((num_states, num_actions), np.int32), start
         for _ in range(num_steps):
             action = choose(q[state], 0.5)
             outcome = draw_outcome(cumulative[state, action])
