@@ -31,6 +31,8 @@ CPU_EPISODES, GPU_EPISODES = 2**13, 2**20
 CPU_SEEDS, SEEDS_ALONE = 64, 24
 # The float32 numbers in a vector register, and the most that seeds side by side may hold in a native loop.
 LANES, NATIVE_BYTES = 8, 2**18
+# The cache that one core has to itself.
+CACHE_BYTES = 2**20
 # XLA takes an operation for a long one if it may touch a few arrays of this size.
 LARGE_ARRAY_BYTES = 2**16
 # A learning step takes apart the arrays that have at most this many entries. A wider row is faster whole.

@@ -31,7 +31,9 @@ def grouping(program: Callable[[bool], Program], carry: Carry, num_seeds: int) -
     if has_native_vector_loops():
         if fitting and num_seeds > 2:
             return Grouping(min(fitting, hardware.CPU_SEEDS), True)
-        return alone if is_few else in_cache
+        # Tables that leave the cache make a seed wait for memory, and seeds side by side share that wait.
+        waits = _bytes(carry) > hardware.CACHE_BYTES and num_seeds >= hardware.LANES
+        return alone if is_few and not waits else in_cache
     return alone if is_few or _bytes(carry) > hardware.LARGE_ARRAY_BYTES else in_cache
 
 

@@ -182,7 +182,9 @@ def _ceiling(mdp: MDP, found: Iterate, errors: Array, limit: Array, floor: Array
 
     fault = when(gains.any(), judge_gains, first_of())
     wanted = known & found.settled & ~gains.any()
-    start = add(found.values, found.remainder, errors), jnp.bool_(False), jnp.int32(0)
+    # Lifting every state by an eighth of `tol` leaves room in each action that may end.
+    lift = jnp.where(mdp.terminal, 0, floor * (GUESSED_STEPS / 4))
+    start = add(found.values, found.remainder, errors + lift), jnp.bool_(False), jnp.int32(0)
     (high, low), holds, _ = lax.while_loop(lambda c: wanted & ~c[1] & (c[2] < most), raise_values, start)
     return jnp.where(holds, (high - found.values) + (low - found.remainder), jnp.inf), fault
 
