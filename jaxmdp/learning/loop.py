@@ -11,7 +11,6 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxmdp._core import hardware
 from jaxmdp._core.capture import Captured
 from jaxmdp._core.compiling import compiled
 from jaxmdp._core.hardware import on_cpu
@@ -85,18 +84,13 @@ def advance(plan: Plan, run: Run, begin: Any, end: Any, *, path: str, sharding: 
             stepper = functools.partial(take_steps, program(False), path)
         return _in_groups(stepper, group, shared, run)
 
-    def maps_a_batch(batch: int, count: int) -> bool:
-        """Whether a `vmap` outside becomes a loop. It must never reach a seed that runs alone."""
-        group = grouping(program, carry, batch * count)
-        return group.size == 1 or (group.is_native and count >= hardware.LANES)
-
     def choose(batch: int, shared: Any, run: Run) -> Run:
-        """A `vmap` outside, of `batch` elements, counts as more seeds."""
+        """A `vmap` outside, of `batch` elements, counts as more seeds. It must never reach a seed that runs alone."""
         count = run.shape[0]
         if path == "kernel" or not on_cpu() or not batch * count:
             return advance_block(functools.partial(take_steps, program(False), path), shared, run)
         group = grouping(program, carry, batch * count)
-        if batch > 1 and not maps_a_batch(batch, count):
+        if batch > 1 and group.size > 1:
             return in_groups(group._replace(is_native=False), shared, run)
         mapped = jax.custom_batching.custom_vmap(functools.partial(in_groups, group))
         mapped.def_vmap(functools.partial(choose_for_batch, batch))
@@ -108,7 +102,8 @@ def advance(plan: Plan, run: Run, begin: Any, end: Any, *, path: str, sharding: 
         def element(index: Array) -> Run:
             return each(*jax.tree.map(lambda x, flag: take(x, index) if flag else x, arguments, flags))
 
-        if count == 1 or (count and maps_a_batch(batch * count, arguments[1].shape[-1])):
+        num_seeds = batch * count * arguments[1].shape[-1]
+        if count == 1 or (count and grouping(program, carry, num_seeds).size == 1):
             results = lax.map(element, jnp.arange(count))
         else:
             results = jax.vmap(each, jax.tree.map(lambda flag: 0 if flag else None, flags))(*arguments)
