@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import types
 from pathlib import Path
@@ -16,6 +17,9 @@ os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_cpu_parallel
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
+# Collecting garbage and noting where each operation came from are a tenth of the time that tracing takes.
+gc.set_threshold(100_000, 20, 100)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
 OPTIMISED = ("hard", "learning", "sampling", "test_bound", "test_device")
