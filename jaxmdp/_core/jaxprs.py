@@ -218,7 +218,11 @@ def _settings(equation: Any, order: int) -> Hashable:
         return fingerprint([equation.params[key] for key in ("jaxpr", "dimensions")], order)
     if equation.primitive.name not in _CUSTOM_DERIVATIVES:
         return fingerprint(sorted(equation.params.items()), order)
-    return fingerprint(equation.params["call_jaxpr"], 0), _rule(equation, order) if order else None
+    function = equation.params["call_jaxpr"]
+    if _is_from(function.jaxpr, os.path.join(_OUR_FOLDER, "learning", "derivatives.py")):
+        # A run's rule follows from the run itself, and takes long to trace.
+        return fingerprint(function, order)
+    return fingerprint(function, 0), _rule(equation, order) if order else None
 
 
 def _rule(equation: Any, order: int) -> Hashable:

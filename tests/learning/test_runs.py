@@ -248,3 +248,12 @@ def test_jaxs_strict_settings():
         jaxmdp.synchronous_q_learning(learned.state.key, mdp, 5, average=True)
         jaxmdp.simulate(keys(2), mdp, learned.policy, 5)
         assert np.isfinite(jaxmdp.monte_carlo(keys(2), mdp, policy, 5).mean).all()
+
+
+def test_a_repeated_sweep_compiles_once(no_compiling):
+    def study(rate):
+        return jaxmdp.q_learning(keys(2), jaxmdp.problems.transport_robot(), 10, step_size=rate).total_reward
+
+    jaxmdp.sweep(study, rate=[0.1, 0.2])
+    with no_compiling():
+        jaxmdp.sweep(study, rate=[0.3, 0.4])
