@@ -219,9 +219,10 @@ def _settings(equation: Any, order: int) -> Hashable:
     if equation.primitive.name not in _CUSTOM_DERIVATIVES:
         return fingerprint(sorted(equation.params.items()), order)
     function = equation.params["call_jaxpr"]
-    if _is_from(function.jaxpr, os.path.join(_OUR_FOLDER, "learning", "derivatives.py")):
-        # A run's rule follows from the run itself, and takes long to trace.
-        return fingerprint(function, order)
+    source = function.jaxpr.debug_info.func_src_info
+    if source.startswith("_") and _is_from(function.jaxpr, _OUR_FOLDER):
+        # Each of our private functions has one rule, which may refuse, or take long to trace.
+        return fingerprint(function, order), source
     return fingerprint(function, 0), _rule(equation, order) if order else None
 
 

@@ -33,7 +33,7 @@ def advance_differentiably(plan: Plan, run: Run, count: int, path: str, sharding
     due = np.asarray(plan.due)
 
     @jax.custom_jvp
-    def whole(process: Process, record: Any, run: Run) -> Run:
+    def _whole(process: Process, record: Any, run: Run) -> Run:
         return advance(
             Plan(process, record, due), run, np.int32(0), np.int32(count), path=path, sharding=sharding
         )
@@ -46,10 +46,10 @@ def advance_differentiably(plan: Plan, run: Run, count: int, path: str, sharding
         stops = np.union1d(np.append(np.arange(span, count, span), count), due).astype(np.int32)
         return _by_step(Plan(process, record, due), run, stops, span, sharding)
 
-    whole.defjvp(
-        lambda xs, tangents: (whole(*xs), partial_jvp(as_written, xs, tangents)), symbolic_zeros=True
+    _whole.defjvp(
+        lambda xs, tangents: (_whole(*xs), partial_jvp(as_written, xs, tangents)), symbolic_zeros=True
     )
-    return whole(plan.process, plan.record, run)
+    return _whole(plan.process, plan.record, run)
 
 
 @functools.partial(compiled, static_argnums=(3, 4))

@@ -7,14 +7,20 @@ import pytest
 from tests.hard import checks
 from tests.hard.models import Setting
 
+# Other draws, or test_known_faults.py, run these checks on hard models.
+ELSEWHERE = "iteration|constrained|finite_horizon|occupancy"
 # Compiling is the cost, so each setting takes the checks that its own code can fail.
 DRAWS = [
-    (Setting("sparse", 24, False, False), 25, [name for name in checks.CHECKS if "iteration" not in name]),
+    (
+        Setting("sparse", 24, False, False),
+        25,
+        [name for name in checks.CHECKS if not re.search(ELSEWHERE, name)],
+    ),
     (Setting("sparse", 25, False, True), 40, ["solve", "evaluate", "occupancy", "finite_horizon"]),
     (Setting("dense", 129, True, False), 6, ["solve", "stationary"]),
     (Setting("ragged", 128, True, True), 6, ["policy_iteration"]),
     (Setting("afterstates", 25, False, True, varying=True), 20, ["solve"]),
-    (Setting("shared", 25, False, True), 12, ["solve"]),
+    (Setting("shared", 25, False, False), 12, ["value_iteration"]),
     (Setting("streamed", 25, True, False), 12, ["modified_policy_iteration"]),
     (Setting("sparse", 25, False, False, copies=121), 4, ["evaluate", "occupancy"]),
 ]

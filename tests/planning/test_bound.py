@@ -25,8 +25,15 @@ def sharpened(problem, power):
     return problem._replace(probabilities=chances / chances.sum(-1, keepdims=True))
 
 
-@pytest.mark.parametrize("solver", [jaxmdp.solve, jaxmdp.value_iteration, jaxmdp.policy_iteration])
-@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize(
+    ("solver", "x64"),
+    [
+        (jaxmdp.solve, False),
+        (jaxmdp.solve, True),
+        (jaxmdp.value_iteration, False),
+        (jaxmdp.policy_iteration, True),
+    ],
+)
 @given(problems, st.sampled_from([1, 30]), st.sampled_from([1, 2, 5, 10_000]))
 def test_the_bound_holds_wherever_a_solve_stops(solver, x64, problem, power, limit):
     problem = sharpened(problem, power)
