@@ -120,10 +120,10 @@ class CapturedAgent:
         # A count that starts as 0 and then gains a float must be a float from the start.
         for _ in range(_PROMOTIONS):
             traced_init = capture(init, "init", key)
-            traced_update = capture(update, "update", _shapes(traced_init), key, experience)
-            found["types"] = [x.dtype for x in jax.tree.leaves(_shapes(traced_update))]
-            if found["types"] == [x.dtype for x in jax.tree.leaves(_shapes(traced_init))]:
-                traced_act = capture(act, "act", _shapes(traced_init), key, index)
+            traced_update = capture(update, "update", traced_init.shapes, key, experience)
+            found["types"] = [x.dtype for x in jax.tree.leaves(traced_update.shapes)]
+            if found["types"] == [x.dtype for x in jax.tree.leaves(traced_init.shapes)]:
+                traced_act = capture(act, "act", traced_init.shapes, key, index)
                 return cls(traced_init, traced_act, traced_update, found["generators"])
         raise ValueError(
             "update keeps changing the types in the memory. Give init's arrays the types that it returns."
@@ -176,11 +176,6 @@ class CapturedAgent:
         seen = dict(zip(Experience._fields, flags[count + 1 :]))
         marked = CapturedAgent(reads(self.traced_init, steering)[0], act, update, self.generators)
         return marked, steering, seen["reward"] or seen["discount"]
-
-
-def _shapes(function: Captured) -> Any:
-    shapes = [jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in function.code.jaxpr.outvars]
-    return jax.tree.unflatten(function.code.outputs, shapes)
 
 
 def _as_arrays(memory: Any, name: str) -> Any:

@@ -17,7 +17,7 @@ from jaxmdp.models.options import as_terminal
 from jaxmdp.models.policies import as_policy
 from jaxmdp.planning.engine.choice import Choice
 from jaxmdp.planning.engine.controls import Controls
-from jaxmdp.planning.engine.failure import nan_unless, policy_if
+from jaxmdp.planning.engine.failure import nan_unless, or_float64, policy_if
 from jaxmdp.planning.engine.methods import PolicyStep
 from jaxmdp.planning.engine.outcome import first_of
 from jaxmdp.planning.engine.solver import fixed_point_solver, run_solver
@@ -79,12 +79,10 @@ def reach_probability(
         solution = solver(model, choice, controls, strict=strict)
         solution, unbounded = _as_chances(ending, goal, solution, minimise=bool(minimise), strict=strict)
         if strict and not is_traced(unbounded) and unbounded:
-            wider = ', or enable float64 with jax.config.update("jax_enable_x64", True)' * (
-                mdp.dtype == "float32"
-            )
             raise SolveError(
                 f"The solve failed with PRECISION_LIMIT. Paths take so many steps to be decided that {mdp.dtype} can "
-                f"certify no error bound, whatever the tol. Pass strict=False for chances without a bound{wider}."
+                f"certify no error bound, whatever the tol. Pass strict=False for chances without a bound"
+                f"{or_float64(mdp.dtype)}."
             )
         return solution
 

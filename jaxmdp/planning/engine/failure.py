@@ -21,7 +21,6 @@ from jaxmdp.planning.solution import Solution, SolveError, Status
 T = TypeVar("T")
 
 
-_USE_FLOAT64 = 'enable float64 with jax.config.update("jax_enable_x64", True)'
 _ADVICE = {
     Status.ITERATION_LIMIT: "It stopped at the limit of {iterations:,} iterations, with an error bound of "
     "{bound:.3g}. Raise max_iterations or tol, or pass strict=False to get the last iterate.",
@@ -45,6 +44,11 @@ _UNCERTIFIED = (
 )
 
 
+def or_float64(dtype: np.dtype) -> str:
+    """The end of a piece of advice, where a wider float type would help."""
+    return ', or enable float64 with jax.config.update("jax_enable_x64", True)' if dtype == "float32" else ""
+
+
 def raise_on_failure(solution: Solution, mdp: MDP, choice: Choice) -> None:
     status, stuck = Status(int(solution.status)), ""
     if status == Status.CONVERGED:
@@ -57,7 +61,7 @@ def raise_on_failure(solution: Solution, mdp: MDP, choice: Choice) -> None:
         iterations=int(solution.iterations),
         bound=bound,
         dtype=solution.values.dtype,
-        or_float64=f", or {_USE_FLOAT64}" if solution.values.dtype == "float32" else "",
+        or_float64=or_float64(solution.values.dtype),
         stuck=stuck,
     )
     raise SolveError(f"The solve failed with {status.name}. {advice}")

@@ -21,6 +21,8 @@ _SWEEP, _SWEPT_ENTRY = 5e3, 1.0
 _FACTORISATION, _STATE, _BAND_ENTRY, _CUT_OPERATION = 5e5, 500.0, 50.0, 10.0
 # A good order keeps the fill of a grid's row near this, however wide its band.
 _FILLED_BAND = 100
+# A band this narrow is not worth reordering.
+_NARROW_BAND = _FILLED_BAND // 4
 _BYTES_OF_ENTRY = 32
 # A state with this many times the mean number of neighbours is eliminated last, and widens each cut by one.
 _HUB = 20
@@ -39,7 +41,7 @@ def factorisation_time(moves: Any) -> float:
     size = moves.shape[0]
     rows, columns = np.repeat(np.arange(size, dtype=np.int32), np.diff(moves.indptr)), moves.indices
     width = int(np.abs(rows - columns).max(initial=0))
-    if width > _FILLED_BAND // 4:
+    if width > _NARROW_BAND:
         graph = (moves + moves.T).tocsr()
         ordinary = np.diff(graph.indptr) <= _HUB * (1 + graph.nnz / size)
         graph = graph if ordinary.all() else graph[ordinary][:, ordinary]
@@ -75,7 +77,7 @@ def is_banded(system: System, num_states: int) -> Array:
     storage, like = system.chain.storage, system.discount
     states = jnp.arange(num_states, dtype=jnp.int32)
     distance = Partial(lambda like, to, state: (jnp.abs(to - state).astype(like.dtype),), like)
-    return storage.expect_terms(distance, states)[0].max() <= _FILLED_BAND // 4
+    return storage.expect_terms(distance, states)[0].max() <= _NARROW_BAND
 
 
 def try_factorising(system: System, attempt: Attempt, budget: Array) -> tuple[Attempt, Array]:
