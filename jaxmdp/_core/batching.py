@@ -76,11 +76,6 @@ def _has_one_cpu_device() -> bool:
     return on_cpu() and jax.device_count() == 1
 
 
-def has_one_cpu() -> bool:
-    """Whether the host holds every array whole, so that calling it from compiled code moves nothing."""
-    return _has_one_cpu_device()
-
-
 def in_blocks(function: Callable[..., T], scratch: int) -> Callable[..., T]:
     """Under `vmap`, a CPU runs this function on as many elements at a time as fit in its cache.
 

@@ -19,12 +19,12 @@ _SHORT_ROW, _LONG_ROW, _EXACT_IN_FLOAT32 = 8, 32, 2**24
 
 def magnitude(x: Array) -> Array:
     """The largest absolute entry. Like `maxima`, it keeps NaN."""
-    return jnp.maximum(*maxima(x.ravel(), -x.ravel()))
+    return maxima(jnp.abs(x).ravel())[0]
 
 
 def _fold_columns(combine: Callable[[Array, Array], Array], x: Array) -> Array:
     """Written out, a few columns fuse into one pass. A CPU's reduction is ten times as slow on such short rows."""
-    return functools.reduce(combine, [x[..., i] for i in range(x.shape[-1])])
+    return functools.reduce(combine, jnp.unstack(x, axis=-1))
 
 
 def row_sum(x: Array) -> Array:

@@ -30,6 +30,11 @@ def is_tracing() -> bool:
     return core.get_opaque_trace_state() != _EAGER
 
 
+def are_known(arguments: object) -> bool:
+    """Whether a call with these arguments runs at once, as under plain `grad`, so that Python sees its results."""
+    return not is_tracing() or not (is_traced(jax.device_put(0)) or is_abstract(arguments))
+
+
 def without_mesh() -> contextlib.AbstractContextManager[Any]:
     """For a trace that is kept. One that is made under `jax.set_mesh` could run under that mesh alone."""
     mesh = jax.sharding.get_abstract_mesh()

@@ -1,5 +1,7 @@
 """The Markov chain of one policy."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
@@ -27,14 +29,20 @@ class Chain:
         """The outcomes that `expect` reads for each state."""
         return self.num_actions * self.storage.num_outcomes
 
+    def has_ended(self, num_states: int) -> Array:
+        """The states whose rows are zero."""
+        return jnp.zeros(num_states, bool) if self.weights is None else ~self.weights.any(1)
+
     def expect(self, values: Array) -> Array:
         return self._average(self.storage.expect(values))
 
-    def expect_change(self, values: Array) -> Array:
+    def expect_term(self, term: Callable[[Array, Array, Array], Array], values: Array) -> Array:
+        """The expectation of `term(values, successors, states)`, which is a difference or a distance."""
         states = jnp.arange(len(values), dtype=jnp.int32)
-        return self._average(
-            *self.storage.expect_terms(Partial(lambda v, t, s: (take(v, t) - take(v, s),), values), states)
-        )
+        return self._average(*self.storage.expect_terms(Partial(lambda *xs: (term(*xs),), values), states))
+
+    def expect_change(self, values: Array) -> Array:
+        return self.expect_term(lambda v, successors, states: take(v, successors) - take(v, states), values)
 
     def _average(self, expected: Array) -> Array:
         return expected[:, 0] if self.weights is None else row_sum(self.weights * expected)

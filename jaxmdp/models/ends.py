@@ -1,14 +1,17 @@
 """Where an episode stops earning at a discount of 1: in a closed class that earns nothing, or in a dead end."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxmdp._core.batching import when
 from jaxmdp._core.compiling import compiled
+from jaxmdp._core.tracing import is_traced
 from jaxmdp.models.graph import can_end, ending_pairs, settle, taken_pairs, with_loops_ended
 from jaxmdp.models.mdp import MDP
 from jaxmdp.models.operators import entering, prepare_for_planning, reward_error
@@ -130,14 +133,23 @@ def find_ends(graph: Graph, kinds: Kinds) -> Ends:
     return Ends(idle, ~graph.having(safe), safe & (waiting | ~idle[:, None]), gains)
 
 
-@compiled
-def swept_ends(mdp: MDP, policy: Array | None) -> Ends:
-    """It costs one search where every state can end."""
+@functools.partial(compiled, static_argnums=2)
+def swept_ends(mdp: MDP, policy: Array | None, must_end: bool) -> Ends:
+    """Without `must_end`, only a state that has no action starts a dead end. A model with none costs little."""
     mdp, policy = lax.stop_gradient((mdp, policy))
-    mdp = with_loops_ended(prepare_for_planning(mdp))
-    kinds, nowhere = pair_kinds(mdp, policy), jnp.zeros(mdp.num_states, bool)
+    mdp = with_loops_ended(prepare_for_planning(mdp)) if must_end else mdp
+    graph, kinds, nowhere = Swept(mdp, policy), pair_kinds(mdp, policy), jnp.zeros(mdp.num_states, bool)
     plain = Ends(nowhere, nowhere, kinds.allowed, nowhere)
-    return when(~can_end(mdp, policy).all(), lambda _: find_ends(Swept(mdp, policy), kinds), plain)
+    if must_end:
+        return when(
+            ~can_end(mdp, policy).all() | ~mdp.allowed.any(1).all(), lambda _: find_ends(graph, kinds), plain
+        )
+    kept = when(~mdp.allowed.any(1).all(), graph.staying, kinds.allowed)
+    return plain._replace(dead=~graph.having(kept), kept=kept)
+
+
+def may_lack_actions(mdp: MDP) -> bool:
+    return is_traced(mdp.allowed) or not np.asarray(mdp.allowed).any(-1).all()
 
 
 def dead_starts(mdp: MDP, ends: Ends) -> Array:

@@ -1,29 +1,26 @@
 """Which states can reach which: all that depends only on the transitions that are possible."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.tree_util import Partial
 
-from jaxmdp._core.batching import has_one_cpu, when
+from jaxmdp._core.batching import when
 from jaxmdp._core.compiling import compiled
-from jaxmdp._core.host import on_host
-from jaxmdp._core.indexing import MAX_INT32
+from jaxmdp._core.indexing import MAX_INT32, take
 from jaxmdp._core.tracing import is_abstract, is_traced
 from jaxmdp.models.chain import average, chain_of
-from jaxmdp.models.listing import Listing, listed_entries
 from jaxmdp.models.mdp import MDP
 from jaxmdp.models.operators import entering, expect
 from jaxmdp.models.options import is_one
-from jaxmdp.models.storage.base import Storage
 
-# A call to the host costs about this many sweeps, and a model of this many states is never much deeper.
-_SHALLOW_DEPTH, _SHALLOW_STATES = 64, 500
+# A search takes a sweep for each step of the graph's depth, which is soon over up to this many states.
+_SHALLOW_STATES, _SWEEPS_BETWEEN_LEAPS = 3000, 256
 
 
 def settle_within(update: Callable[[Array], Array], start: Array, most: Array | int) -> tuple[Array, Array]:
@@ -48,25 +45,13 @@ def taken_pairs(mdp: MDP, policy: Array | None) -> Array:
     return mdp.allowed & (policy > 0 if policy.ndim == 2 else policy[:, None] == actions[None])
 
 
-def _search(
-    mdp: MDP,
-    policy: Array | None,
-    update: Callable[[Array], Array],
-    start: Array,
-    finish: Callable[[Listing, np.ndarray], np.ndarray],
-) -> Array:
-    """`settle`, which takes a sweep for each step of the graph's depth. The host finishes a deep search at once."""
-    if mdp.num_states <= _SHALLOW_STATES or not has_one_cpu() or not listed_entries(mdp.storage):
-        return settle(update, start)
-
-    def listed(storage: Storage, pairs: np.ndarray, found: np.ndarray) -> np.ndarray:
-        return finish(Listing.of(storage, pairs, merged=True), found)
-
-    def on_the_host(found: Array) -> Array:
-        return on_host(listed, found, mdp.storage, mdp.live & taken_pairs(mdp, policy), found)
-
-    found, changed = settle_within(update, start, _SHALLOW_DEPTH)
-    return when(changed, on_the_host, found)
+def _furthest(mdp: MDP, policy: Array | None, keys: Array) -> Array:
+    """For each state, the highest key among itself and its possible successors."""
+    if policy is not None and policy.ndim == 1:
+        found, taken = mdp.storage.restrict(policy).highest(keys)[0], ~mdp.terminal[:, None]
+    else:
+        found, taken = mdp.storage.highest(keys)[0], mdp.live & taken_pairs(mdp, policy)
+    return jnp.maximum(keys, jnp.where(taken, found, keys[:, None]).max(1))
 
 
 def can_reach(mdp: MDP, policy: Array | None, targets: Array) -> Array:
@@ -79,21 +64,34 @@ def can_reach(mdp: MDP, policy: Array | None, targets: Array) -> Array:
             return reached | entering(mdp, reached).any(1)
         return reached | (chain.expect(reached.astype(mdp.dtype)) > 0)
 
-    return _search(mdp, policy, extend, targets, lambda graph, reached: graph.outwards(reached)[1] >= 0)
+    if mdp.num_states <= _SHALLOW_STATES:
+        return settle(extend, targets)
+
+    def leap(reached: Array) -> Array:
+        """Follows each state's furthest moves, up and down, by pointer doubling. That crosses a long chain at once."""
+        states = jnp.arange(mdp.num_states, dtype=jnp.int32)
+        jumps = jnp.abs(lax.map(functools.partial(_furthest, mdp, policy), jnp.stack([states, -states])))
+
+        def double(_: Any, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            reached, jumps = carry
+            return reached | take(reached, jumps).any(0), jax.vmap(take)(jumps, jumps)
+
+        return lax.fori_loop(0, mdp.num_states.bit_length(), double, (reached, jumps))[0]
+
+    def search(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        reached, is_deep = settle_within(extend, carry[0], _SWEEPS_BETWEEN_LEAPS)
+        return when(is_deep, leap, reached), is_deep
+
+    return lax.while_loop(lambda carry: carry[1], search, (targets, jnp.bool_(True)))[0]
 
 
 def recurrent_state(mdp: MDP, policy: Array) -> Array:
-    """A state in one of the closed classes of a policy that never ends."""
+    """A state in one of the closed classes of a policy that never ends. Terminal states are passed over."""
     mdp, policy = lax.stop_gradient((mdp, policy))
-    taken, states = taken_pairs(mdp, policy), jnp.arange(mdp.num_states, dtype=jnp.int32)
-
-    def highest_in_reach(labels: Array) -> Array:
-        return jnp.maximum(labels, jnp.where(taken, mdp.storage.highest(labels)[0], 0).max(1))
-
     # Label each state with the highest that it can reach. The lowest label is a recurrent state.
-    return _search(
-        mdp, policy, highest_in_reach, states, lambda graph, x: 0 * x + graph.components.argmin()
-    ).min()
+    states = jnp.arange(mdp.num_states, dtype=jnp.int32)
+    labels = settle(lambda labels: take(labels, _furthest(mdp, policy, labels)), states)
+    return jnp.where(mdp.terminal, states[-1], labels).min()
 
 
 def can_end(mdp: MDP, policy: Array | None) -> Array:

@@ -113,6 +113,23 @@ class MDP:
         return self.allowed & ~self.terminal[:, None] if self.episodic else self.allowed
 
     @property
+    def is_unpinned(self) -> Array | bool:
+        """Whether adding a constant to the values adds a constant to their backup. A terminal state pins them,
+        and so does a discount that varies."""
+        if self.discount_varies:
+            return False
+        return ~self.without_dead(self.terminal, False).any() if self.episodic else True
+
+    def without_dead(self, x: Array, neutral: Any) -> Array:
+        """`x` `[S]`, with `neutral` in the states that have been pruned."""
+        return x
+
+    @property
+    def anchor(self) -> Array | None:
+        """A state that other values can be measured from, if the last will not do."""
+        return None
+
+    @property
     def valid(self) -> Array:
         """False if traced arguments failed a check, which could not raise."""
         sound = is_factor(self.discounts).all() if self.discount_varies else is_discount(self.discount)
@@ -224,6 +241,20 @@ class MDP:
             counts = {"terminal": np.sum(self.terminal), "forbidden": np.sum(~np.asarray(self.allowed))}
             parts += [f"{count:,} {kind}" for kind, count in counts.items() if count]
         return f"MDP({', '.join(parts)}, {self.dtype})"
+
+
+@pytree
+class Pruned(MDP):
+    """A model whose dead ends have become terminal. No allowed action leads to them, so they pin nothing."""
+
+    dead: Any = None  # [S]
+
+    def without_dead(self, x: Array, neutral: Any) -> Array:
+        return jnp.where(self.dead, neutral, x)
+
+    @property
+    def anchor(self) -> Array:
+        return jnp.where(self.dead, 0, jnp.arange(self.num_states, dtype=jnp.int32)).max()
 
 
 def require_model(mdp: Any, *, batched: bool = False) -> None:

@@ -10,11 +10,14 @@ from jaxmdp._core.types import Labelled, Policy, Scalar
 from jaxmdp.models.mdp import MDP, require_model
 from jaxmdp.models.operators import with_complement, with_rewards
 from jaxmdp.models.policies import as_policy
-from jaxmdp.planning.criteria.average import ImplicitStep, search
+from jaxmdp.planning.criteria.average import Average, first_state
+from jaxmdp.planning.criteria.dead_ends import around_dead_ends
 from jaxmdp.planning.engine.choice import Choice
-from jaxmdp.planning.engine.controls import Controls, admit
+from jaxmdp.planning.engine.controls import Controls, admit, as_temperature
 from jaxmdp.planning.engine.failure import nan_unless
-from jaxmdp.planning.engine.solver import as_solution, differentiable_outcome, run_solver
+from jaxmdp.planning.engine.methods import PolicyStep
+from jaxmdp.planning.engine.solver import as_solution, differentiable_outcome, in_stages, run_solver
+from jaxmdp.planning.engine.turns import Plan
 from jaxmdp.planning.solution import Solution
 
 
@@ -22,6 +25,7 @@ def solve_average(
     mdp: MDP,
     *,
     initial_values: Labelled | None = None,
+    temperature: Scalar | None = None,
     tol: Scalar | None = None,
     max_iterations: int | Array | None = None,
     strict: bool = True,
@@ -40,7 +44,12 @@ def solve_average(
         1.6667
     """
     require_model(mdp)
-    return run_solver(_solve, mdp, Choice(), Controls.of(mdp, initial_values, tol, max_iterations), strict)
+    return _run(
+        mdp,
+        Choice(None, as_temperature(temperature)),
+        Controls.of(mdp, initial_values, tol, max_iterations),
+        strict,
+    )
 
 
 def evaluate_average(
@@ -48,6 +57,7 @@ def evaluate_average(
     policy: Policy,
     *,
     initial_values: Labelled | None = None,
+    temperature: Scalar | None = None,
     tol: Scalar | None = None,
     max_iterations: int | Array | None = None,
     strict: bool = True,
@@ -60,23 +70,36 @@ def evaluate_average(
     """
     require_model(mdp)
     policy, valid = as_policy(mdp, policy)
-    return run_solver(
-        _solve, mdp, Choice(policy), Controls.of(mdp, initial_values, tol, max_iterations, valid), strict
+    return _run(
+        mdp,
+        Choice(policy, as_temperature(temperature)),
+        Controls.of(mdp, initial_values, tol, max_iterations, valid),
+        strict,
     )
 
 
-@functools.partial(compiled, static_argnames="strict")
-def _solve(mdp: MDP, choice: Choice, controls: Controls, *, strict: bool) -> Solution:
+def _run(mdp: MDP, choice: Choice, controls: Controls, strict: bool) -> Solution:
+    def solver(mdp: MDP, choice: Choice, controls: Controls, strict: bool) -> Solution:
+        solve = functools.partial(in_stages, _solve, Plan(PolicyStep(partial=True), Average()), strict=strict)
+        return around_dead_ends(solve, mdp, choice, controls, must_end=False)
+
+    return run_solver(solver, mdp, choice, controls, strict)
+
+
+@functools.partial(compiled, static_argnames=("plan", "strict"))
+def _solve(mdp: MDP, choice: Choice, controls: Controls, *, plan: Plan, strict: bool) -> Solution:
     mdp, choice, controls = admit(with_complement(mdp, 0), choice, controls)
     if mdp.clock is not None:
         # Paid its reward rates in each step, the model has the same gain, and a bias that counts steps.
-        rate, rewards = mdp.clock.rate, mdp.rewards / mdp.clock.step_time
-        mdp = with_rewards(mdp, rewards)
-        controls = controls._replace(start=controls.start_or_zeros(mdp) * rate)
-    outcome = differentiable_outcome(
-        search, mdp, choice, controls, method=ImplicitStep(), strict=strict, criterion="average"
-    )
+        rate, step_time = mdp.clock.rate, mdp.clock.step_time
+        mdp, controls = (
+            with_rewards(mdp, mdp.rewards / step_time),
+            controls._replace(start=controls.start_or_zeros(mdp) * rate),
+        )
+        if choice.temperature is not None:
+            choice = Choice(choice.policy, choice.temperature / step_time)
+    outcome = differentiable_outcome(mdp, choice, controls, plan, strict)
     if mdp.clock is not None:
         outcome = outcome._replace(values=outcome.values / rate, q=outcome.q / rate)
-    solution = as_solution(mdp, choice, outcome, -outcome.values[0], strict)
+    solution = as_solution(mdp, choice, outcome, -outcome.values[first_state(mdp)], strict)
     return dataclasses.replace(solution, gain=nan_unless(outcome.is_usable(strict), outcome.offset))

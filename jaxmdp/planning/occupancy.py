@@ -25,7 +25,7 @@ from jaxmdp.planning.engine.loop import default_max_iterations
 from jaxmdp.planning.engine.methods import MAX_SWEEPS
 from jaxmdp.planning.linear.choose import EVALUATIONS, Evaluation, is_direct
 from jaxmdp.planning.linear.shares import long_run_shares, visits
-from jaxmdp.planning.linear.system import System, is_unpinned
+from jaxmdp.planning.linear.system import System
 from jaxmdp.planning.solution import SolveError, Status
 
 
@@ -114,7 +114,7 @@ def _occupancy(
                 | lifetimes(mdp, functools.partial(average, mdp, lax.stop_gradient(policy)), grows(mdp))[1]
             )
     # Deflation passes rounding to rare states, so it is kept for horizons that nothing else can take.
-    deflated = is_unpinned(mdp) & (mdp.complement < 1000 * unit_roundoff(mdp.dtype))
+    deflated = mdp.is_unpinned & (mdp.complement < 1000 * unit_roundoff(mdp.dtype))
     system = System.of(mdp, policy, False if is_direct(len(initial), evaluation) else deflated)
     horizon = 1 / jnp.where(mdp.complement > 0, mdp.complement, 1)
     source = initial.at[-1].add(jnp.where(system.deflated, system.discount * horizon, 0))
@@ -126,7 +126,7 @@ def _occupancy(
         found * jnp.minimum(10 * found / stand_in(found.mean(), found.mean() > 0, 1), 1)
     )
     missing = (horizon - found.sum()) / stand_in(shares.sum(), shares.sum() > 0, 1)
-    found += jnp.where(is_unpinned(mdp) & usable, missing, 0) * stand_in(shares, usable, 0)
+    found += jnp.where(mdp.is_unpinned & usable, missing, 0) * stand_in(shares, usable, 0)
     by_pair = found[:, None] * jnp.where(mdp.live, as_probabilities(mdp, policy), 0)
     by_pair *= 1 if mdp.clock is None else mdp.clock.step_time
     return nan_unless(usable, by_pair), accepted, usable
@@ -137,7 +137,7 @@ def _stationary(
     mdp: MDP, policy: Array, valid: Array, *, evaluation: Evaluation
 ) -> tuple[Array, Array, Array]:
     mdp, _, controls = admit(with_complement(mdp, 0), Choice(), Controls(valid=valid))
-    system, states = System.of(mdp, policy, is_unpinned(mdp)), jnp.arange(mdp.num_states, dtype=jnp.int32)
+    system, states = System.of(mdp, policy, mdp.is_unpinned), jnp.arange(mdp.num_states, dtype=jnp.int32)
     hubs = jnp.where(system.deflated, states == recurrent_state(mdp, policy), mdp.terminal)
     accepted = (controls.refusal == Status.CONVERGED) & can_reach(mdp, policy, hubs).all()
     shares = long_run_shares(system, mdp.initial, _limit(mdp, accepted), evaluation)[0]

@@ -53,7 +53,7 @@ def policy_iteration(
         )
         # If that failed, so will the solve, and with the reason.
         controls = controls._replace(start=jnp.nan_to_num(first.values, neginf=0), valid=valid, done=1)
-    method = PolicyStep(evaluation, history=history)
+    method = PolicyStep(evaluation)
     return find_fixed_point(
         mdp, method, Choice(), controls, strict=strict, history=history, progress=progress
     )

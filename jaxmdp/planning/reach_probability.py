@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmdp._core.compiling import compiled
-from jaxmdp._core.tracing import is_traced, stand_in
+from jaxmdp._core.tracing import are_known, is_traced, stand_in
 from jaxmdp._core.types import Policy, Scalar, States
 from jaxmdp.models.ends import Graph, Mask, Swept
 from jaxmdp.models.mdp import MDP, require_model
@@ -21,7 +21,7 @@ from jaxmdp.planning.engine.failure import nan_unless, or_float64, policy_if
 from jaxmdp.planning.engine.methods import PolicyStep
 from jaxmdp.planning.engine.outcome import first_of
 from jaxmdp.planning.engine.solver import fixed_point_solver, run_solver
-from jaxmdp.planning.ordered.deep import are_known, if_deep
+from jaxmdp.planning.ordered.deep import if_deep
 from jaxmdp.planning.solution import Solution, SolveError, Status
 
 

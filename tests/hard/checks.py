@@ -18,6 +18,8 @@ from tests.hard.exact import Chain, Exact
 # Plain iteration errs by a few roundings in each step. An answer may err by this many, and a bound by the second.
 ROUNDINGS, BOUND_ROUNDINGS = 200, 20_000
 SKIPPED = object()
+# A refusal is wrong if this many plain sweeps find the answer.
+SWEEPS = 20_000
 
 
 class Case:
@@ -79,6 +81,8 @@ class Case:
 
 def optimal(solver, case):
     solution, (values, policy, chain) = solver(case.mdp), case.optimum
+    if not solution.converged:
+        raise jaxmdp.SolveError(jaxmdp.Status(int(solution.status)).name)
     if case.setting.copies == 1:
         taken = np.asarray(solution.policy)
         earned = case.exact.chain(taken).solve(case.exact.earned(taken))
@@ -88,6 +92,63 @@ def optimal(solver, case):
         # Two rare moves in a row can hide a gain even from extended precision.
         values = np.maximum(values, earned)
     case.assert_solved(solution, values, chain, case.exact.earned(policy, np.abs(case.exact.rewards)))
+
+
+_solve_under_jit = jax.jit(jaxmdp.solve)
+
+
+def under_jit(case):
+    """The whole model is traced, so the solve cannot tell which criterion it has until it runs."""
+    optimal(_solve_under_jit, case)
+    plain, traced = jaxmdp.solve(case.mdp).error_bound, _solve_under_jit(case.mdp).error_bound
+    assert traced <= 30 * plain + case.negligible, f"a bound of {traced} for {plain} in a plain call"
+
+
+def with_tol(case):
+    values = case.optimum[0]
+    tol = 0.01 * float(np.abs(values).max()) + 1e-15
+    solution = jaxmdp.solve(case.mdp, tol=tol)
+    assert solution.error_bound <= tol * (1 + 1e-6)
+    if case.setting.copies == 1:
+        taken = np.asarray(solution.policy)
+        earned = case.exact.chain(taken).solve(case.exact.earned(taken))
+        case.assert_close(solution.values, earned, np.asarray(solution.error_bounds), "not the policy's value")
+        values = np.maximum(values, earned)
+    case.assert_close(solution.values, case.copied(values), np.asarray(solution.error_bounds), "outside its bound")
+
+
+def swept(case, rewards, discount, ends, policy=None, lazy=False):
+    """Plain sweeps in the model's float type. It gives the last values, and the last change."""
+    dtype = case.mdp.dtype
+    table = case.exact.table.astype(dtype) * ~ends[:, None, None]
+    rewards, discount, values = rewards.astype(dtype), np.asarray(discount, dtype), np.zeros(len(table), dtype)
+    for _ in range(SWEEPS):
+        q = rewards + discount * (table @ values)
+        new = np.where(case.model.allowed, q, -np.inf).max(1) if policy is None else (q * policy).sum(1).astype(dtype)
+        change = new - values
+        values = values + change / 2 - change[0] / 2 if lazy else new
+    return values, change
+
+
+def sweeps_find(name, case):
+    """Whether plain sweeps get three digits of what this check was refused."""
+    model, exact = case.model, case.exact
+    if name == "reach":
+        targets = np.arange(case.setting.states) % 11 == 3
+        paid = np.where(targets[:, None], 0, exact.table @ targets)
+        for sign, policy in ((1, model.policy), (1, None), (-1, None)):
+            found = sign * swept(case, sign * paid, 1, targets, policy)[0]
+            if np.abs(found + targets - exact.best_chance(targets, sign, policy)).max() > 1e-3:
+                return False
+        return True
+    if "average" in name:
+        policy = model.policy if name == "given_average" else None
+        change = swept(case, exact.rewards, 1, model.terminal, policy, lazy=True)[1]
+        return np.ptp(change) <= 1e-3 * np.abs(change).min()
+    if name not in ("under_jit", "with_tol") and not name.endswith(("solve", "iteration")):
+        return False
+    found = swept(case, exact.rewards, exact.discounts, model.terminal)[0]
+    return (np.abs(found - case.optimum[0]) <= 1e-3 * np.abs(case.optimum[0])).all()
 
 
 def evaluate(case):
@@ -294,6 +355,8 @@ CHECKS = {
     **{
         check.__name__: check
         for check in (
+            under_jit,
+            with_tol,
             evaluate,
             reach,
             soft,
@@ -323,8 +386,5 @@ def run(setting, seeds, names):
                     if CHECKS[name](case) is not SKIPPED:
                         yield name, "right", ""
                 except (AssertionError, jaxmdp.SolveError) as error:
-                    yield (
-                        name,
-                        "wrong" if isinstance(error, AssertionError) else "refused",
-                        f"{label}: {error}",
-                    )
+                    is_wrong = isinstance(error, AssertionError) or sweeps_find(name, case)
+                    yield name, "wrong" if is_wrong else "refused", f"{label}: {error}"

@@ -110,6 +110,14 @@ class Exact:
             reaching = further
         return Chain(matrix * reaching[:, None], 1).solve(targets)
 
+    def best_chance(self, targets, sign, policy=None):
+        """The policy's chance, or else the largest or, with a sign of -1, the smallest. A hair's discount breaks ties."""
+        if policy is not None:
+            return self.chance_to_reach(policy, targets)
+        paid, discount = sign * (self.table @ targets), 1 - WIDE(2.0**-55)
+        ending = self.model._replace(rewards=paid, discount=discount, terminal=self.model.terminal | targets, complements=None)
+        return sign * Exact(ending).optimum(np.zeros(len(targets), int))[0] + targets
+
     def long_run_shares(self, policy):
         """A row for each closed class. A terminal state is one."""
         matrix = self.matrix(policy)

@@ -51,6 +51,18 @@ def _transitions(rng, kind, size):
         return np.broadcast_to(
             (states + rng.integers(-1, 3, (size, ACTIONS, 1))) % size, shape
         ).copy(), chances
+    if kind == "lake":
+        # A move on a grid slips to either side. The holes are the terminal states, or the targets to avoid.
+        width = int(np.ceil(size**0.5))
+        rows, columns = np.divmod(states, width)
+        turns = np.exp(0.5j * np.pi * (np.arange(ACTIONS)[:, None] + np.array([0, 1, -1]))).round()
+        cells = np.clip(rows + turns.imag, 0, None) * width + np.clip(columns + turns.real, 0, width - 1)
+        slip = rng.choice([0.01, 0.1, 1 / 3])
+        return np.where(cells < size, cells, states).astype(int), np.full(shape, [1 - 2 * slip, slip, slip])
+    if kind == "long walk":
+        # Each pair has a drift of its own, so the walk falls into wells that it leaves only rarely.
+        steps = np.broadcast_to(np.clip(states + np.array([-1, 0, 1]), 0, size - 1), shape).copy()
+        return steps, rng.dirichlet(np.full(OUTCOMES, 20), shape[:2])
     # A birth-death chain that drifts to one end, or to both.
     drift = rng.uniform(0, min(0.3, 4 / size)) * np.where(
         (states[..., 0] < size // 2) | (kind == "queue"), -1, 1
@@ -76,7 +88,7 @@ def _rewards(rng, kind, size):
 def draw(seed, setting):
     rng, size = np.random.default_rng(seed), setting.states
     traits = [
-        rng.choice(["random", "walk", "classes", "cycles", "queue", "wells"]),
+        rng.choice(["random", "walk", "classes", "cycles", "queue", "wells", "lake", "long walk"]),
         rng.choice(["one size", "ties", "one prize", "steep", "scales"]),
     ]
     (successors, chances), rewards = _transitions(rng, traits[0], size), _rewards(rng, traits[1], size)

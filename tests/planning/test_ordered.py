@@ -13,8 +13,7 @@ from scipy.sparse import csgraph
 import jaxmdp
 from jaxmdp import SolveError, Status
 from jaxmdp.models import graph, listing
-from jaxmdp.planning.linear import sparse as sparse_lu
-from jaxmdp.planning.ordered import deep, gauss_seidel, search
+from jaxmdp.planning.ordered import deep, gauss_seidel, search, sparse_lu
 from tests import reference
 from tests.support import assert_within_bound, in_float64, random_policy, random_problem, tolerance
 

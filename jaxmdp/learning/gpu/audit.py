@@ -25,7 +25,7 @@ from jaxmdp.models.categorical import AliasTable
 from jaxmdp.sampling.draws import KEY_TYPE
 
 # The seeds fill several blocks and leave the last one short. Two settings run side by side, as in a sweep.
-_STEPS, _SEEDS, _SETTINGS = 256, 3 * kernel.WARPS + 1, 2
+_STEPS, _SEEDS, _SETTINGS = 256, 13, 2
 # Two compilers may round one step differently by a few last bits, and no more.
 _TOLERANCE = 1e-5
 
@@ -108,7 +108,9 @@ def _made_up_trial(rng: np.random.Generator, plan: Plan, carry: Carry) -> tuple[
     carry = jax.tree.map(lambda x: jax.ShapeDtypeStruct((_SEEDS, *x.shape), x.dtype), carry)
     zeros, memory = np.zeros(_SEEDS, np.int32), _made_up(rng, carry.memory, num_actions)
     parts = jax.tree.leaves(plan.agent, is_leaf=lambda x: isinstance(x, Behaviour))
-    if isinstance(memory, Memory) and num_actions > 1 and not any(isinstance(x, Behaviour) for x in parts):
+    # A table of state values has one column, and no action to forbid.
+    has_actions = isinstance(memory, Memory) and memory.q.shape[-1] == num_actions > 1
+    if has_actions and not any(isinstance(x, Behaviour) for x in parts):
         memory.q.reshape(_SEEDS, -1, num_states, num_actions)[:, :, ::2, -1] = -np.inf
     carry = _made_up(rng, carry, num_states)._replace(memory=memory, action=zeros)
     if carry.episodes is not None:

@@ -61,9 +61,10 @@ class SparseStorage(Storage):
     def _sum(self, terms: Callable[[Array], tuple[Array, ...]]) -> tuple[Array, ...]:
         # Written out, the few terms fuse into one pass; a reduction would store them all first.
         def totals(first: Any, count: int) -> tuple[Array, ...]:
-            successors = lax.dynamic_slice_in_dim(self.successors, first, count)
-            probabilities = lax.dynamic_slice_in_dim(self.probabilities, first, count)
-            weighted = ([probabilities[k] * x for x in terms(successors[k])] for k in range(count))
+            cut = lax.slice_in_dim if isinstance(first, int) else lax.dynamic_slice_in_dim
+            extent = first + count if isinstance(first, int) else count
+            rows = (jnp.unstack(cut(x, first, extent)) for x in (self.successors, self.probabilities))
+            weighted = ([chances * x for x in terms(successors)] for successors, chances in zip(*rows))
             return tuple(sum(xs[1:], xs[0]) for xs in zip(*weighted))
 
         def add_group(sums: tuple[Array, ...], first: Array) -> tuple[tuple[Array, ...], None]:
@@ -81,7 +82,7 @@ class SparseStorage(Storage):
         return function(successors, probabilities, by_outcome(rewards, successors))
 
     def outcomes(self) -> tuple[np.ndarray, ...]:
-        # NumPy alone, so that a callback may run it. The outcomes come sorted by pair.
+        # The outcomes come sorted by pair.
         successors, probabilities = (
             np.asarray(x).reshape(len(x), -1) for x in (self.successors, self.probabilities)
         )

@@ -28,6 +28,10 @@ class Choice:
     def is_greedy(self) -> bool:
         return self.policy is None and self.temperature is None
 
+    def following(self, policy: Array | None) -> "Choice":
+        """The choice that keeps to its own policy, or else to this one."""
+        return self if self.policy is not None else Choice(policy, self.temperature)
+
     def values(self, mdp: MDP, q: Array) -> Array:
         if self.policy is not None:
             values = average(mdp, self.policy, q) + self._entropy_bonus(self.policy)

@@ -27,7 +27,6 @@ class Controls(NamedTuple):
     max_iterations: Any = None
     valid: Any = ()  # a pytree of flags, one for each check of traced input
     done: Any = 0  # the iterations that the start counts as
-    rough: tuple[Array, Array] | None = None  # the values and iterations of a search to refine
     solved: Solved | None = None  # the answer, if it was found in order
     refusal: Any = None  # set by `admit`: the status that the input earns before any work
 
@@ -92,8 +91,11 @@ def admit(
         valid &= _is_positive(temperature)
         choice = Choice(choice.policy, stand_in(temperature, _is_positive(temperature), 1))
     solvable = (mdp.complement > 0) | (undiscounted is not False)
+    has_actions = mdp.allowed.any(1).all()
     refusal = first_of(
-        (~mdp.valid, Status.INVALID_MODEL), (~valid, Status.INVALID_ARGUMENT), (~solvable, Status.NEVER_ENDS)
+        (~mdp.valid, Status.INVALID_MODEL),
+        (~valid, Status.INVALID_ARGUMENT),
+        (~(solvable & has_actions), Status.NEVER_ENDS),
     )
     mdp = dataclasses.replace(
         prepare_for_planning(mdp), discount=stand_in(mdp.discount, mdp.valid & solvable, 0.5)

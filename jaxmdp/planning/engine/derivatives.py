@@ -19,6 +19,7 @@ from jaxmdp.models.chain import average
 from jaxmdp.models.mdp import MDP
 from jaxmdp.models.operators import discounted
 from jaxmdp.planning.bellman import mask_forbidden
+from jaxmdp.planning.criteria.discounted import Criterion
 from jaxmdp.planning.engine.choice import Choice
 from jaxmdp.planning.engine.loop import default_max_iterations
 from jaxmdp.planning.engine.methods import MAX_SWEEPS
@@ -26,7 +27,7 @@ from jaxmdp.planning.engine.outcome import Outcome
 from jaxmdp.planning.linear.choose import Evaluation
 from jaxmdp.planning.linear.refinement import Accuracy, solve_accurately
 from jaxmdp.planning.linear.shares import long_run_shares
-from jaxmdp.planning.linear.system import System, is_unpinned
+from jaxmdp.planning.linear.system import System
 
 # However loose `tol` is, a derivative gets this relative accuracy.
 _COARSEST = 1e-5
@@ -34,11 +35,8 @@ _COARSEST = 1e-5
 Search = Callable[[MDP, Choice, Any], Outcome]
 
 
-def implicit_derivative(search: Search, evaluation: Evaluation, strict: bool, criterion: str) -> Search:
-    """Differentiates `search(mdp, choice, controls)` in its first two arguments.
-
-    `criterion` is "discounted", "average", or "total" if the discount may be 1.
-    """
+def implicit_derivative(search: Search, evaluation: Evaluation, strict: bool, criterion: Criterion) -> Search:
+    """Differentiates `search(mdp, choice, controls)` in its first two arguments."""
     solver = jax.custom_jvp(search)
 
     def rule(primals: Any, tangents: Any) -> tuple[Outcome, Outcome]:
@@ -70,7 +68,7 @@ def _tangents(
     outcome: Outcome,
     accuracy: Accuracy,
     evaluation: Evaluation,
-    criterion: str,
+    criterion: Criterion,
 ) -> dict[str, Array]:
     values, policy = outcome.values, outcome.policy(mdp, choice)
 
@@ -81,7 +79,7 @@ def _tangents(
         computed = None if mdp.repriced or policy.ndim == 2 else chain.storage.computed_rewards()
         earned = average(mdp, policy, mdp.rewards) if computed is None else computed[:, 0]
         earned = jnp.where(mdp.terminal, 0, earned)
-        if criterion == "discounted":
+        if not (criterion.has_gain or criterion.must_end):
             return earned + discount * chain.expect(values), discount
         # Rows sum to 1 only up to rounding, which long episodes would multiply. Differences are free of it.
         return earned - system.exits * values + discount * chain.expect_change(values), discount
@@ -91,15 +89,19 @@ def _tangents(
         q = outcome.q if outcome.decision is None else outcome.decision
         d_backup += partial_jvp(lambda choice: choice.values(mdp, mask_forbidden(mdp, q)), choice, d_choice)
 
-    if criterion == "average":
-        system = System.of(mdp, policy, is_unpinned(mdp))
+    if criterion.has_gain:
+        system = System.of(mdp, policy, mdp.is_unpinned)
         shares, anchor = long_run_shares(system, mdp.initial, accuracy.max_sweeps, evaluation)
         # From the shares, the gain's change is free of the rounding of biases that may be far larger.
         drift = d_offset = jnp.where(system.deflated, (shares * d_backup).sum(), 0)
         system, accuracy = dataclasses.replace(system, anchor=anchor), accuracy._replace(by_state=True)
         d_values = solve_accurately(system, d_backup, accuracy, evaluation, periodic=True)
     else:
-        system = System.of(mdp, policy, is_unpinned(mdp) & ~outcome.by_state)
+        system = System.of(
+            mdp,
+            policy,
+            False if (unpinned := criterion.is_unpinned(mdp)) is False else unpinned & ~outcome.by_state,
+        )
         d_values = solve_accurately(system, d_backup, accuracy, evaluation)
         drift = system.drift(d_values)
         d_offset = (drift + d_discount * outcome.offset) / jnp.where(mdp.complement > 0, mdp.complement, 1)

@@ -70,7 +70,7 @@ def raise_on_failure(solution: Solution, mdp: MDP, choice: Choice) -> None:
 def _why_it_never_ends(mdp: MDP, choice: Choice) -> str:
     policy = choice.policy
     deep = if_deep(mdp, policy, True)
-    ends = swept_ends(mdp, policy) if deep is None else find_ends(deep.graph, deep.kinds)
+    ends = swept_ends(mdp, policy, True) if deep is None else find_ends(deep.graph, deep.kinds)
     dead, gains = np.asarray(dead_starts(mdp, ends)), np.asarray(ends.gains)
     stuck = next((x for x in (gains, dead, ends.dead, ends.idle) if x.any()), dead)
     state = label("state", int(stuck.argmax()), mdp.state_names)

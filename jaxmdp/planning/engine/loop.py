@@ -1,5 +1,6 @@
-"""The one loop: a method corrects the values, and a backup measures how far they still are from the solution."""
+"""The one loop: a backup measures how far the values are from the solution, and a step corrects them."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -10,33 +11,37 @@ from jaxmdp._core.batching import when
 from jaxmdp._core.floats import unit_roundoff
 from jaxmdp.models.mdp import MDP
 from jaxmdp.planning.engine.choice import Choice
-from jaxmdp.planning.linear.choose import Evaluation
 from jaxmdp.planning.linear.system import System
 
 _MAX_DEFAULT_ITERATIONS = 10**7
 
 
 class Iterate(NamedTuple):
-    """Values, and what one backup of them shows. The last fields come from the compensated backup alone."""
+    """Values, and what one backup of them shows."""
 
     values: Array
-    q: Array  # [S, A], right up to a constant in each state
+    q: Array  # [S, A], right up to a constant in each state. The loop never reads it, so XLA drops it if unwanted
+    policy: Any  # to evaluate next, unless the choice has its own
     backed_up: Array  # what the choice makes of `q`
     gain: Array  # the part of the residual that all states share
-    residual: Array  # the rest, which a method works on
+    residual: Array  # the rest, which a step works on
     spread: Array  # its size
     target: Array  # the spread that is small enough
-    rounding: Array  # bounds the error of `backed_up`, overall or in each state
+    rounding: Array  # bounds the error of a plain backup
     stopped: Array  # whether going on is useless
-    policy: Any = None  # if the backup keeps it
-    cautious: Any = False  # set by the loop: whether shortcuts have failed, and must stop
-    remainder: Any = None  # what rounding took from `values`
-    errors: Any = None  # [S, A]: bounds the error of `q`
-    same_policy: Any = False  # as the iterate before
-    setbacks: Any = None  # steps that kept this policy and gained too little
-    reluctance: Any = None  # [S]: how many tolerances an action must gain to be taken
-    fault: Any = None  # a `Status`
-    pending: Any = None  # whether the values still wait for their first backup
+    same_policy: Array  # as the iterate before
+    cautious: Array  # whether rough evaluations have stopped helping
+    pending: Array  # whether the values still wait for their first backup
+    fine: Any = None  # what the compensated backup keeps besides
+
+    @classmethod
+    def start(cls, mdp: MDP, choice: Choice, values: Array) -> "Iterate":
+        """A placeholder, which the loop backs up before its first step. So the backup is compiled only once."""
+        zero, zeros, no = jnp.zeros((), mdp.dtype), jnp.zeros_like(values), jnp.bool_(False)
+        table, policy = jnp.zeros(mdp.allowed.shape, mdp.dtype), None
+        if choice.policy is None:
+            policy = jnp.zeros(mdp.num_states, jnp.int32) if choice.is_greedy else table
+        return cls(values, table, policy, zeros, zero, zeros, zero + jnp.inf, zero, zero, no, no, no, ~no)
 
     @property
     def settled(self) -> Array:
@@ -57,71 +62,66 @@ class Backup(Protocol):
         """The next iterate. Where the values are unpinned, a correction need be right only up to a constant."""
 
 
-class Progress(NamedTuple):
-    iterate: Iterate
+class Tally(NamedTuple):
+    """What the steps keep."""
+
     iterations: Array
-    memory: Any  # the method's own
-    best_spread: Array
-    idle: Array  # the steps since `best_spread` fell
+    last_spread: Array
+    is_slow: Array  # whether sweeps have given way to a factorisation
+    history: Array | None
 
 
-class Method(Protocol):
-    """Hashable, because it is a static argument."""
+class Patience(NamedTuple):
+    """The loop stops after `steps` in which the spread has not fallen by the share `gain`."""
 
-    @property
-    def evaluation(self) -> Evaluation:
-        """How linear systems are solved, those of the derivatives too."""
+    gain: Any
+    steps: Any
 
-    def init(self, mdp: MDP) -> Any:
-        """The first memory."""
-
-    def step(self, backup: Backup, progress: Progress, limit: Array) -> tuple[Array, Array | int, Any]:
-        """A correction, the iterations that it counts as, and the next memory. It never passes `limit` in all."""
+    @classmethod
+    def of(cls, mdp: MDP) -> "Patience":
+        """A backup moves information by one state, so a large model may rightly go long without a gain."""
+        return cls(mdp.complement / 2, min(200 + 4 * mdp.num_states, _MAX_DEFAULT_ITERATIONS))
 
 
-def run(backup: Backup, method: Method, first: Iterate, done: Array | int, limit: Array) -> Progress:
-    """Iterates from `first`, which counts as `done` iterations.
+# A correction and the next tally, whose iterations never pass the limit that it is given.
+Step = Callable[[Backup, Iterate, Tally, Array], tuple[Array, Tally]]
 
-    Rough evaluations can cycle, so when they stop gaining, strict policy iteration takes over for good. If that
-    stops gaining too, rounding is to blame.
-    """
-    # Good news travels one state an iteration, so a large model may rightly go long without a gain.
-    mdp = backup.mdp
-    patience, endurance = 8 + mdp.num_states // 32, min(200 + 4 * mdp.num_states, _MAX_DEFAULT_ITERATIONS)
 
-    def goes_on(progress: Progress) -> Array:
-        iterate = progress.iterate
-        open_ = (
-            ~iterate.settled & ~iterate.stopped & jnp.isfinite(iterate.spread) & (progress.iterations < limit)
-        )
-        return open_ if iterate.pending is None else open_ | iterate.pending
+def run(
+    backup: Backup, step: Step, first: Iterate, tally: Tally, limit: Array, patience: Patience
+) -> tuple[Iterate, Tally]:
+    """Rough evaluations can cycle, so when they stop gaining, strict policy iteration takes over for good."""
 
-    def step(progress: Progress) -> Progress:
-        iterate = progress.iterate
+    def goes_on(carry: tuple[Iterate, Tally, Array, Array]) -> Array:
+        iterate, tally = carry[:2]
+        is_open = ~iterate.settled & ~iterate.stopped & jnp.isfinite(iterate.spread)
+        return iterate.pending | (is_open & (tally.iterations < limit))
 
-        def correct(_: Any) -> tuple[Array, Array, Any]:
-            correction, iterations, memory = method.step(backup, progress, limit)
-            return correction, progress.iterations + iterations, memory
-
-        unchanged = jnp.zeros_like(iterate.values), progress.iterations, progress.memory
-        correction, iterations, memory = when(iterate.pending is None or ~iterate.pending, correct, unchanged)
-        new = backup.after(iterate, correction)
-        gained = new.spread < progress.best_spread * (1 - mdp.complement / 2)
-        best, idle = (
-            jnp.where(gained, new.spread, progress.best_spread),
-            jnp.where(gained, 0, progress.idle + 1),
-        )
+    def advance(carry: tuple[Iterate, Tally, Array, Array]) -> tuple[Iterate, Tally, Array, Array]:
+        old, tally, best, idle = carry
+        unchanged = jnp.zeros_like(old.values), tally
+        correction, tally = when(~old.pending, lambda _: step(backup, old, tally, limit), unchanged)
+        new = backup.after(old, correction)
+        gained = new.spread < best * (1 - patience.gain)
+        best, idle = lax.select(gained, new.spread, best), lax.select(gained, jnp.int32(0), idle + 1)
         new = new._replace(
-            cautious=iterate.cautious | (idle > patience), stopped=new.stopped | (idle > endurance)
+            cautious=old.cautious | (idle > 8 + backup.mdp.num_states // 32),
+            stopped=new.stopped | (idle > patience.steps),
+            pending=jnp.bool_(False),
         )
-        return Progress(new, iterations, memory, best, idle)
+        return new, tally, best, idle
 
-    start = Progress(first, jnp.int32(done), method.init(mdp), jnp.full((), jnp.inf, mdp.dtype), jnp.int32(0))
     with jax.named_scope("jaxmdp.iterations"):
-        return lax.while_loop(goes_on, step, start)
+        return lax.while_loop(goes_on, advance, (first, tally, tally.last_spread, jnp.int32(0)))[:2]
+
+
+def new_tally(mdp: MDP, iterations: Any, history: int = 0) -> Tally:
+    rows = jnp.full((history, mdp.num_states), jnp.nan, mdp.dtype) if history else None
+    return Tally(jnp.int32(iterations), jnp.full((), jnp.inf, mdp.dtype), jnp.bool_(False), rows)
 
 
 def default_max_iterations(mdp: MDP) -> Array:
     """Twice what value iteration needs, at its worst, to reach the rounding level."""
-    needed = -jnp.log(unit_roundoff(mdp.dtype) * mdp.complement) / mdp.complement
+    complement = mdp.complement
+    needed = -jnp.log(unit_roundoff(mdp.dtype) * complement) / complement
     return jnp.minimum(100 + 2 * needed, _MAX_DEFAULT_ITERATIONS).astype(jnp.int32)

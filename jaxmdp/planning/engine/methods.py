@@ -1,8 +1,6 @@
 """The two ways to correct the values: more backups, or solving for the current policy's values."""
 
 import dataclasses
-import typing
-from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -12,8 +10,8 @@ from jaxmdp._core.batching import repeat, sweeps_in_a_block
 from jaxmdp._core.inputs import require_choice
 from jaxmdp._core.reductions import row_max
 from jaxmdp.models.mdp import MDP
-from jaxmdp.models.operators import discounted
-from jaxmdp.planning.engine.loop import Backup, Iterate, Method, Progress, default_max_iterations
+from jaxmdp.planning.bellman import backup as plain_backup
+from jaxmdp.planning.engine.loop import Backup, Iterate, Tally, default_max_iterations
 from jaxmdp.planning.linear.choose import EVALUATIONS, Evaluation, solve_system
 from jaxmdp.planning.linear.system import Goal, System
 
@@ -25,35 +23,18 @@ _FORESIGHT_MARGIN = 100
 MAX_SWEEPS = 10**6
 
 
-def shaped_rewards(iterate: Iterate) -> Array:
-    """The rewards `[S, A]` of the model whose optimal values are what the iterate still lacks."""
-    return jnp.minimum(iterate.q - iterate.backed_up[:, None], 0) + iterate.residual[:, None]
-
-
 @dataclasses.dataclass(frozen=True)
 class Sweeps:
     """Value iteration."""
 
     evaluation = None
 
-    def init(self, mdp: MDP) -> None:
-        return None
-
-    def step(self, backup: Backup, progress: Progress, limit: Array) -> tuple[Array, Array | int, None]:
-        mdp, iterate = backup.mdp, progress.iterate
+    def __call__(self, backup: Backup, iterate: Iterate, tally: Tally, limit: Array) -> tuple[Array, Tally]:
         if sweeps_in_a_block() == 1:
-            return iterate.residual, 1, None
-        count = jnp.minimum(sweeps_in_a_block(), limit - progress.iterations - 1)
-
-        def sweep(z: Array) -> Array:
-            return row_max(shaped_rewards(iterate) + discounted(mdp, z))
-
-        return repeat(sweep, iterate.residual, count), count + 1, None
-
-
-class _Memory(NamedTuple):
-    last_spread: Array
-    history: Array | None
+            return iterate.residual, tally._replace(iterations=tally.iterations + 1)
+        count = jnp.minimum(sweeps_in_a_block(), limit - tally.iterations - 1)
+        values = repeat(lambda v: row_max(plain_backup(backup.mdp, v)), iterate.backed_up, count)
+        return values - iterate.values, tally._replace(iterations=tally.iterations + count + 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,45 +44,41 @@ class PolicyStep:
     evaluation: Evaluation = None
     partial: bool = False
     sweeps: int | None = None  # of a partial evaluation, if their number is fixed
-    history: int = 0  # how many policies' values to keep
     patience: int | None = None  # the sweeps that a backup is worth, if not one for each action
 
     def __post_init__(self) -> None:
         require_choice(self.evaluation, "evaluation", EVALUATIONS)
 
-    def init(self, mdp: MDP) -> _Memory:
-        history = jnp.full((self.history, mdp.num_states), jnp.nan, mdp.dtype) if self.history else None
-        return _Memory(jnp.full((), jnp.inf, mdp.dtype), history)
-
-    def step(self, backup: Backup, progress: Progress, limit: Array) -> tuple[Array, Array | int, _Memory]:
-        mdp, iterate, memory = backup.mdp, progress.iterate, progress.memory
-        system = backup.system(iterate)
+    def __call__(self, backup: Backup, iterate: Iterate, tally: Tally, limit: Array) -> tuple[Array, Tally]:
+        mdp, system = backup.mdp, backup.system(iterate)
         # With a fixed policy the sweeps are the whole method, so they are what counts as iterations.
         counts_sweeps = backup.choice.policy is not None
-        most = limit - progress.iterations if counts_sweeps else default_max_iterations(mdp)
-        goal = Goal(iterate.target / 2, jnp.minimum(most, MAX_SWEEPS))
+        most = limit - tally.iterations if counts_sweeps else default_max_iterations(mdp)
+        goal = Goal(iterate.target / 2, jnp.minimum(most, MAX_SWEEPS), is_slow=tally.is_slow)
         if self.sweeps is not None:
             goal = Goal(goal.residual, self.sweeps)
         elif self.partial:
-            memory = memory._replace(last_spread=iterate.spread)
-            # A policy that may soon change deserves a backup's worth of sweeps, and then only a rough answer.
-            patience = self.patience or _backup_in_sweeps(mdp, system)
             # Newton's method squares its rate, so the next residual can be foreseen. Going far below it is wasted.
-            foreseen = iterate.spread * jnp.minimum(iterate.spread / progress.memory.last_spread, 1) ** 2
+            foreseen = iterate.spread * jnp.minimum(iterate.spread / tally.last_spread, 1) ** 2
             full = iterate.cautious | iterate.same_policy
-            goal = Goal(
-                jnp.maximum(goal.residual, jnp.where(full, 0, foreseen / _FORESIGHT_MARGIN)),
-                jnp.where(full, goal.max_sweeps, _PARTIAL_SWEEPS),
-                patience,
-                jnp.where(full, 0, iterate.spread / _PARTIAL_REDUCTION),
+            rough = (~full).astype(mdp.dtype)
+            # A policy that may soon change deserves a backup's worth of sweeps, and then only a rough answer.
+            goal = goal._replace(
+                residual=jnp.maximum(goal.residual, rough * foreseen / _FORESIGHT_MARGIN),
+                max_sweeps=jnp.where(full, goal.max_sweeps, jnp.minimum(goal.max_sweeps, _PARTIAL_SWEEPS)),
+                patience=self.patience or _backup_in_sweeps(mdp, system),
+                loose_residual=rough * iterate.spread / _PARTIAL_REDUCTION,
             )
             system = system.rough
         attempt = solve_system(system, iterate.residual, goal, self.evaluation)
-        correction = attempt.solution + attempt.residual
-        if memory.history is not None:
-            row = iterate.values + correction
-            memory = memory._replace(history=memory.history.at[progress.iterations].set(row, mode="drop"))
-        return correction, jnp.maximum(attempt.sweeps, 1) if counts_sweeps else 1, memory
+        correction, history = attempt.solution + attempt.residual, tally.history
+        if history is not None:
+            history = history.at[tally.iterations].set(iterate.values + correction, mode="drop")
+        iterations = tally.iterations + (jnp.maximum(attempt.sweeps, 1) if counts_sweeps else 1)
+        return correction, Tally(iterations, iterate.spread, jnp.bool_(attempt.factorised), history)
+
+
+Method = Sweeps | PolicyStep
 
 
 def _backup_in_sweeps(mdp: MDP, system: System) -> int:
@@ -111,6 +88,7 @@ def _backup_in_sweeps(mdp: MDP, system: System) -> int:
 
 
 def finishing(method: Method) -> PolicyStep:
-    """The method for the compensated backup, which costs too much to repeat for every few sweeps."""
-    plain_sweeps = not isinstance(method, PolicyStep) or (method.partial and method.evaluation is not None)
-    return PolicyStep(partial=True) if plain_sweeps else typing.cast(PolicyStep, method)
+    """The method for all turns but the first, whose backups cost too much to repeat for every few sweeps."""
+    if isinstance(method, Sweeps) or (method.partial and method.evaluation is not None):
+        return PolicyStep(partial=True)
+    return method

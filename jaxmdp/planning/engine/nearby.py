@@ -21,8 +21,9 @@ from jaxmdp.models.storage.afterstates import AfterstateStorage
 from jaxmdp.planning.engine.centred import Centred
 from jaxmdp.planning.engine.choice import Choice
 from jaxmdp.planning.engine.controls import Controls, admit
-from jaxmdp.planning.engine.loop import Iterate, run
+from jaxmdp.planning.engine.loop import Iterate, Patience, new_tally, run
 from jaxmdp.planning.engine.methods import PolicyStep
+from jaxmdp.planning.linear.system import System
 
 # With fewer actions or pairs, the full backups cost less than compiling this.
 _MANY_ACTIONS, _MANY_PAIRS = 48, 2**19
@@ -46,44 +47,38 @@ def _head_start(mdp: MDP, controls: Controls) -> Array:
     admitted, _, controls = admit(mdp, Choice(), controls, undiscounted=False)
     mdp = dataclasses.replace(admitted, storage=mdp.storage)
     # Half of `tol` leaves the full backup some room.
-    nearby = _Nearby.of(mdp, Choice(), None if controls.tol is None else controls.tol / 2)
+    tol, horizon = None if controls.tol is None else controls.tol / 2, 1 / mdp.complement
+    nearby = _Nearby.of(mdp, Choice(), tol, horizon, mdp.is_unpinned, True)
     start, limit = controls.start_or_zeros(mdp), jnp.minimum(controls.limit(_ROUNDS), _ROUNDS)
     patience = min(1 + _OUTCOMES_IN_A_SEARCH // mdp.storage.num_outcomes, _SWEEPS_IN_A_SEARCH)
     method = PolicyStep(partial=True, patience=patience)
-    found = run(nearby, method, nearby.first(start), 0, limit).iterate
-    values = found.backed_up + nearby.offset(found)
+    found = run(nearby, method, nearby.first(start), new_tally(mdp, 0), limit, Patience.of(mdp))[0]
+    values = found.backed_up + mdp.largest_discount * found.gain * horizon
     return jnp.where(jnp.isfinite(values).all() & (limit > 0), values, start)
 
 
 class _Nearby(Centred):
     """Its iterates hold one Q-value for each state, and beside the policy, the longest move that led to it."""
 
-    def first(self, values: Array | None) -> Iterate:
-        """A placeholder, which the loop backs up before its first step. So the search is compiled only once."""
-        assert values is not None
+    def first(self, values: Array) -> Iterate:
         mdp, policy = self.mdp, jnp.zeros(len(values), jnp.int32)
         stuck = ~(mdp.allowed[:, self._spaced].any(1)).all()
         policy = when(stuck, lambda _: mdp.allowed.argmax(1).astype(jnp.int32), policy)
-        placeholder = self._measure(values, values[:, None], 0.0, jnp.inf)
-        return placeholder._replace(
-            policy=(policy, jnp.int32(mdp.num_actions)),
-            spread=jnp.full_like(placeholder.spread, jnp.inf),
-            pending=jnp.bool_(True),
-        )
+        start = Iterate.start(mdp, self.choice, values)
+        return start._replace(q=values[:, None], policy=(policy, jnp.int32(mdp.num_actions)))
 
     @property
     def _spaced(self) -> np.ndarray:
         return np.linspace(0, self.mdp.num_actions - 1, _SPACED).astype(np.int32)
 
     def after(self, iterate: Iterate, correction: Array) -> Iterate:
-        values = self._centre(iterate.values + correction)
+        values, size = self.centre(iterate.values + correction)
         policy, q = self._search(values, *iterate.policy)
-        found = self._measure(values, q[:, None], 0.0, iterate.spread)
-        reach = jnp.abs(policy - iterate.policy[0]).max()
-        return found._replace(policy=(policy, reach), pending=jnp.bool_(False))
+        found = self.measure(iterate, values, size, q[:, None], 0.0)
+        return found._replace(policy=(policy, jnp.abs(policy - iterate.policy[0]).max()))
 
-    def policy(self, iterate: Iterate) -> Array:
-        return iterate.policy[0]
+    def system(self, iterate: Iterate) -> System:
+        return System.of(self.mdp, iterate.policy[0], self.unpinned)
 
     def _search(self, values: Array, policy: Array, reach: Array) -> tuple[Array, Array]:
         mdp = self.mdp

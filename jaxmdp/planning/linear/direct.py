@@ -1,5 +1,6 @@
 """Solving by a factorisation of the whole matrix."""
 
+import dataclasses
 import functools
 
 import jax.numpy as jnp
@@ -16,37 +17,35 @@ _TINY = 24
 
 
 def factorise(system: System, attempt: Attempt) -> Attempt:
-    b = attempt.residual
+    b, careful = attempt.residual, system.careful
     gth.require_room(b)
-    if system.has_rare_exits:
-        return attempt.finished(_with_rare_exits(system, b))
-    if len(b) <= _TINY:
-        matrix = system.matrix().T if system.transposed else system.matrix()
-        # Without deflation the diagonal dominates, and swapping rows would only mix the states' rounding.
-        return attempt.finished(gauss_jordan(matrix, b, system.deflated))
-    return attempt.finished(_by_lapack(system.matrix(), b, system.transposed))
+    moves, _, exits = gth.moves_and_exits(system)
+    deflation = jnp.where(system.deflated, system.discount, 0)
+    matrix = (jnp.diag(moves.sum(1) + exits) - moves).at[:, system.anchor_state].add(deflation)
+    scale = 2 if system.lazy else 1
+
+    def without_subtraction(*_: Array) -> Array:
+        return gth.solve(system if system.has_gain else dataclasses.replace(system, deflated=False), b)
+
+    def quickly(b: Array) -> Array:
+        if len(b) <= _TINY:
+            # Without deflation the diagonal dominates, and swapping rows would only mix the states' rounding.
+            return gauss_jordan(matrix.T if system.transposed else matrix, b, system.deflated)
+        # LAPACK reads columns. Handed rows as columns, it spares every sweep's chain a copy in that layout.
+        return lu_solve(lu_factor(matrix.T), b, trans=int(not system.transposed))
+
+    if careful is None:
+        z = quickly(b)
+    elif len(b) <= ALWAYS_DIRECT:
+        z = lax.cond(careful, without_subtraction, quickly, b)
+    else:
+        # LAPACK is several times as fast. Every state exits for certain, which shows how many digits it lost.
+        z, certainty = quickly(jnp.stack([b, exits + deflation], 1)).T
+        z = when(careful & ~(jnp.abs(certainty - 1) < 1e-3).all(), without_subtraction, z)
+    return attempt.finished(scale * z)
 
 
-def _by_lapack(matrix: Array, b: Array, transposed: bool) -> Array:
-    # LAPACK reads columns. Handed rows as columns, it spares every sweep's chain a copy in that layout.
-    return lu_solve(lu_factor(matrix.T), b, trans=int(not transposed))
-
-
-def _with_rare_exits(system: System, b: Array) -> Array:
-    moves, exits = gth.moves_and_exits(system)
-
-    def without_subtraction(_: Array) -> Array:
-        return gth.substitute(gth.factorise(moves, exits), b, system.transposed)
-
-    if len(b) <= ALWAYS_DIRECT:
-        return without_subtraction(b)
-    # LAPACK is several times as fast. Every state exits for certain, which shows how many digits it lost.
-    matrix = jnp.diag(moves.sum(1) + exits) - moves
-    z, certainty = _by_lapack(matrix, jnp.stack([b, exits], 1), False).T
-    return when(~(jnp.abs(certainty - 1) < 1e-3).all(), without_subtraction, z)
-
-
-def gauss_jordan(matrix: Array, b: Array, pivoting: Array | bool = True) -> Array:
+def gauss_jordan(matrix: Array, b: Array, pivoting: Array | bool) -> Array:
     """On tiny systems, this compiles faster than LAPACK loads."""
     index = jnp.arange(len(b), dtype=jnp.int32)
     line = functools.partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)

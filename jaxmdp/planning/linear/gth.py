@@ -4,11 +4,15 @@ A pivot is the chance of leaving a state. Found as a sum of the ways out, and no
 staying, it keeps its relative accuracy however slowly the chain mixes.
 """
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
 from jaxmdp._core.floats import contract
+from jaxmdp._core.indexing import take
 from jaxmdp._core.memory import require_memory
 from jaxmdp.planning.linear.system import System
 
@@ -23,12 +27,12 @@ def require_room(b: Array) -> None:
     )
 
 
-def moves_and_exits(system: System) -> tuple[Array, Array]:
-    """The discounted chances `[S, S]` of moving to another state, and those `[S]` of leaving the system."""
-    transitions = system.chain.matrix()
-    is_terminal = ~transitions.any(1)
-    moves = jnp.where(jnp.eye(len(transitions), dtype=bool), 0, system.discount * transitions)
-    return moves, jnp.where(is_terminal, 1, system.exits)
+def moves_and_exits(system: System) -> tuple[Array, Array, Array]:
+    """The discounted chances `[S, S]` of moving to another state, and those `[S]` of staying and of leaving."""
+    transitions = system.discount * system.chain.matrix()
+    stays = jnp.eye(len(transitions), dtype=bool)
+    exits = jnp.where(system.chain.has_ended(len(transitions)), 1, system.exits)
+    return jnp.where(stays, 0, transitions), jnp.where(stays, transitions, 0).sum(1), exits
 
 
 def factorise(moves: Array, exits: Array) -> Array:
@@ -88,9 +92,26 @@ def substitute(factors: Array, b: Array, transposed: bool) -> Array:
 
 
 def solve(system: System, b: Array) -> Array:
-    """The solution of any system, deflated or not. A deflated one is cut open at its most visited state."""
+    """The solution of any system, from its whole matrix."""
     require_room(b)
-    moves, exits = moves_and_exits(system)
+    columns = jnp.arange(len(b), dtype=jnp.int32)[None]
+    return eliminate(system, b, Elimination(*moves_and_exits(system), columns, factorise, substitute))
+
+
+class Elimination(NamedTuple):
+    """A system's chances in some layout, and how to factorise in that layout."""
+
+    moves: Array  # [S, width]
+    stays: Array
+    exits: Array
+    columns: Array  # the state that each of the moves leads to
+    factorise: Callable[[Array, Array], Array]  # its factors are shaped like the moves
+    substitute: Callable[[Array, Array, bool], Array]
+
+
+def eliminate(system: System, b: Array, elimination: Elimination) -> Array:
+    """A deflated system is cut open at its most visited state."""
+    moves, stays, exits, columns, factorise, substitute = elimination
     if system.deflated is False:
         return substitute(factorise(moves, exits), b, system.transposed)
     # Visits are counted against the hub's, so a rare hub would make them overflow. An exit that is far rarer
@@ -101,9 +122,9 @@ def solve(system: System, b: Array) -> Array:
         carry: tuple[Array, Array], extra_exit: Array
     ) -> tuple[tuple[Array, Array], None]:
         is_hub = carry[1]
-        entering = jnp.where(is_hub[None], moves, 0)
+        entering = jnp.where(take(is_hub, columns), moves, 0)
         # Staying in the hub is a return to it, like any other.
-        staying = jnp.where(is_hub, system.discount * jnp.diag(system.chain.matrix()), 0)
+        staying = jnp.where(is_hub, stays, 0)
         factors = factorise(moves - entering, exits + entering.sum(1) + staying + extra_exit)
         found = system.deflated & (jnp.arange(len(b), dtype=int) == substitute(factors, ones, True).argmax())
         return (factors, jnp.where(extra_exit > 0, found, is_hub)), None

@@ -7,8 +7,10 @@ def sweep(system: System, attempt: Attempt, goal: Goal) -> Attempt:
     """Sums `b + apply(b) + ...`. The terms shrink with their own rounding, so this never stalls."""
 
     def add_term(system: System, attempt: Attempt) -> Attempt:
-        return Attempt(
-            attempt.solution + attempt.residual, system.apply(attempt.residual), attempt.sweeps + 1
+        return attempt._replace(
+            solution=attempt.solution + attempt.residual,
+            residual=system.apply(attempt.residual),
+            sweeps=attempt.sweeps + 1,
         )
 
     return system.repeat(

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmdp._core import batching
+from jaxmdp._core.indexing import take
 from jaxmdp._core.pytrees import pytree, static
 from jaxmdp._core.reductions import magnitude
 from jaxmdp.models.chain import Chain, average, chain_of
@@ -25,14 +26,6 @@ T = TypeVar("T")
 
 # The most probability that a sweep or a backup may leave out.
 MOST_SKIPPED = 1e-4
-
-
-def is_unpinned(mdp: MDP) -> Array | bool:
-    """Whether adding a constant to the values adds a constant to their backup. A terminal state pins them,
-    and so does a discount that varies."""
-    if mdp.discount_varies:
-        return False
-    return ~mdp.terminal.any() if mdp.episodic else True
 
 
 @pytree
@@ -48,24 +41,25 @@ class System:
     transposed: bool = static(default=False)
     # Staying put half the time halves `z - apply(z)`, and lets sweeps converge on a periodic chain.
     lazy: bool = static(default=False)
-    # Whether a factorisation must stay accurate where states are left only rarely. It rules out deflation.
-    has_rare_exits: bool = static(default=False)
+    # Whether a factorisation must stay accurate where states are left only rarely. None if it never must.
+    careful: Array | None = None
+    # Whether a careful system may be deflated, which takes a second factorisation.
+    has_gain: bool = static(default=False)
 
     @classmethod
-    def of(cls, mdp: MDP, policy: Array, deflated: Array | bool, has_rare_exits: bool = False) -> "System":
+    def of(cls, mdp: MDP, policy: Array, deflated: Array | bool) -> "System":
         if not mdp.discount_varies:
-            return cls(
-                chain_of(mdp, policy), mdp.discount, mdp.complement, deflated, has_rare_exits=has_rare_exits
-            )
+            return cls(chain_of(mdp, policy), mdp.discount, mdp.complement, deflated, mdp.anchor)
         chain, complements = chain_of(mdp, policy, mdp.discounts), average(mdp, policy, mdp.complements)
-        return cls(
-            chain,
-            jnp.ones((), mdp.dtype),
-            mdp.complement,
-            False,
-            None,
-            complements,
-            has_rare_exits=has_rare_exits,
+        return cls(chain, jnp.ones((), mdp.dtype), mdp.complement, False, None, complements)
+
+    def damped(self, exit_chance: Array) -> "System":
+        """With a further chance to leave in each step, which makes the system regular even if the chain never ends."""
+        return dataclasses.replace(
+            self,
+            discount=self.discount * (1 - exit_chance),
+            complement=self.complement + exit_chance,
+            complements=None if self.complements is None else self.complements + exit_chance,
         )
 
     @property
@@ -83,7 +77,11 @@ class System:
 
     def drift(self, z: Array) -> Array:
         """What `apply` leaves out of each step. Over 1 - discount, it turns a solution into values."""
-        return jnp.where(self.deflated, self.discount * z[self.anchor_state], 0)
+        if self.deflated is False:
+            return jnp.zeros((), z.dtype)
+        return jnp.where(self.deflated, self.discount, 0) * (
+            z[-1] if self.anchor is None else take(z, self.anchor)
+        )
 
     def apply(self, z: Array, deflation_sign: int = -1) -> Array:
         """With a `deflation_sign` of 1 and `abs(z)`, it adds up the sizes of the terms instead."""
@@ -122,13 +120,6 @@ class System:
         """The norm that a step of the chain cannot increase."""
         return jnp.abs(z).sum() if self.transposed else magnitude(z)
 
-    def matrix(self) -> Array:
-        """The matrix of `z - apply(z)`, never transposed."""
-        transitions = self.chain.matrix()
-        identity = jnp.eye(len(transitions), dtype=transitions.dtype)
-        deflation = jnp.where(self.deflated, identity[None, self.anchor_state], 0)
-        return (identity - self.discount * (transitions - deflation)) / (2 if self.lazy else 1)
-
 
 class Attempt(NamedTuple):
     """An approximate solution, the residual that it leaves, and the work that it took."""
@@ -136,9 +127,10 @@ class Attempt(NamedTuple):
     solution: Array
     residual: Array
     sweeps: Array
+    factorised: Array | bool = False
 
     def finished(self, correction: Array) -> "Attempt":
-        return Attempt(self.solution + correction, jnp.zeros_like(correction), self.sweeps + 1)
+        return Attempt(self.solution + correction, jnp.zeros_like(correction), self.sweeps + 1, True)
 
 
 class Goal(NamedTuple):
@@ -149,6 +141,8 @@ class Goal(NamedTuple):
     # From this many sweeps on, the looser residual will do.
     patience: Array | int = 0
     loose_residual: Array | float = 0.0
+    # Whether sweeps have proved slow on a system like this one.
+    is_slow: Array | bool = False
 
     def is_met(self, system: System, attempt: Attempt) -> Array:
         loose = jnp.where(attempt.sweeps >= self.patience, self.loose_residual, 0)

@@ -8,9 +8,9 @@ import numpy as np
 from jaxmdp._core.floats import unit_roundoff
 from jaxmdp._core.scalars import padded
 from jaxmdp.models.listing import Listing
-from jaxmdp.planning.linear.sparse import factorisation_time, factorise
 from jaxmdp.planning.ordered.gauss_seidel import Tables, sweep_blocks
 from jaxmdp.planning.ordered.layout import Layout
+from jaxmdp.planning.ordered.sparse_lu import factorisation_time, factorise
 
 # A block gets about the sweeps that a few factorisations would cost: this many, the root of its size, and more if
 # it is so small that a call's overhead counts.

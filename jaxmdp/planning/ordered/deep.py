@@ -2,14 +2,13 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxmdp._core.compiling import compiled
 from jaxmdp._core.hardware import on_cpu
-from jaxmdp._core.tracing import is_abstract, is_traced, is_tracing
+from jaxmdp._core.tracing import is_traced
 from jaxmdp.models.ends import Kinds, Swept, pair_kinds
 from jaxmdp.models.graph import settle_within
 from jaxmdp.models.listing import Listing, as_table
@@ -31,11 +30,6 @@ class Deep(NamedTuple):
     policy: Array | None
     graph: Listing
     kinds: Kinds
-
-
-def are_known(arguments: object) -> bool:
-    """Whether a call with these arguments runs at once, as under plain `grad`, so that Python sees its results."""
-    return not is_tracing() or not (is_traced(jax.device_put(0)) or is_abstract(arguments))
 
 
 def if_deep(mdp: MDP, policy: Array | None, undiscounted: bool) -> Deep | None:

@@ -16,10 +16,8 @@ from jaxmdp.models.listing import Listing
 from jaxmdp.models.mdp import MDP
 from jaxmdp.models.operators import reward_error
 from jaxmdp.planning.criteria.dead_ends import ended
-from jaxmdp.planning.criteria.total import GUESSED_STEPS
-from jaxmdp.planning.engine.certificate import ERROR_SLACK, MARGIN, SURCHARGE
 from jaxmdp.planning.engine.choice import Choice
-from jaxmdp.planning.engine.compensated import add, advantages
+from jaxmdp.planning.engine.compensated import MARGIN, add, advantages
 from jaxmdp.planning.engine.controls import Controls
 from jaxmdp.planning.engine.outcome import Solved
 from jaxmdp.planning.ordered.blocks import Blocks, best_rows
@@ -30,6 +28,8 @@ from jaxmdp.planning.ordered.layout import Layout, lay_out
 _PASSES, _ERROR_PASSES = 6, 3
 # A bound up to this many times the policy's own rounding is as tight as any method would make it.
 _INFLATION = 100
+# With a `tol`, the first passes leave a residual that suits episodes of this many steps.
+_GUESSED_STEPS = 4000
 
 
 class _Measured(NamedTuple):
@@ -107,7 +107,7 @@ def _solve_total(
     # Within a free end component, values that are equal make a backup exact.
     checked = live & ~waiting.pairs_with(np.ones(len(waiting.pairs), bool))
 
-    floor = 0.0 if tol is None else tol / (2 * GUESSED_STEPS)
+    floor = 0.0 if tol is None else tol / (2 * _GUESSED_STEPS)
     found, tolerance = _Measured(zeros, zeros, rewards, rewards), _floor(layout, floor, mdp.dtype)
     last = min(_PASSES, limit)
     for passes in range(1, last + 1):
@@ -117,7 +117,7 @@ def _solve_total(
         if correction is None:
             break
         taken = layout.pairs[best_rows(paid + layout.moves @ correction, layout.place_starts)]
-        found = _corrected(deep, mdp.rewards, found, _by_state(layout, correction))
+        found = _corrected(deep, found, _by_state(layout, correction))
         rounding = found.rounding.take(taken)
         tolerance = np.maximum(rounding, floor)
         if (np.abs(found.advantages.take(taken)) > tolerance).any() and passes < last:
@@ -151,55 +151,41 @@ def _is_tight(deep: Deep, blocks: Blocks, found: _Measured, taken: np.ndarray, b
 def _errors(
     deep: Deep, blocks: Blocks, found: _Measured, taken: np.ndarray, checked: np.ndarray, floor: float
 ) -> np.ndarray | None:
-    """Values that a backup of the error model lowers in every pair that is checked, or None if it finds none."""
-    layout, dtype = blocks.layout, deep.mdp.dtype
-    residual, rounding = np.abs(found.advantages.take(taken)), found.rounding.take(taken)
-    # The policy's own action pays the residual's size, so that one solution bounds the error both ways.
-    rewards = found.advantages + ERROR_SLACK * found.rounding
-    rewards.put(taken, residual + ERROR_SLACK * rounding)
-    margin = np.maximum(MARGIN * rounding + residual, floor)
-    margins, zeros = (
-        np.repeat(margin, np.diff(layout.place_starts)) / layout.leaving,
-        np.zeros_like(found.values),
-    )
-    errors, paid = _Measured(zeros, zeros, rewards, rewards), rewards
+    """How far above the values lie some that no checked pair can raise, or None if it finds none.
+
+    The policy loses so much against them that it cannot lower the values that lie as far below.
+    """
+    layout, upper = blocks.layout, found
+    # The policy's backup is linear, so its advantages below and above add up to twice these.
+    owed = np.zeros_like(found.rounding)
+    owed.put(taken, 2 * np.maximum(found.rounding.take(taken) - found.advantages.take(taken), 0))
+    margin = np.maximum((MARGIN - 1) * found.rounding.take(taken), floor)
+    margins = np.repeat(margin, np.diff(layout.place_starts)) / layout.leaving
+    excess = found.advantages + found.rounding + owed
     for _ in range(_ERROR_PASSES):
-        correction = blocks.solve(_by_row(layout, paid) + margins, margin / 2, np.zeros(len(margin), dtype))
+        correction = blocks.solve(
+            _by_row(layout, excess) + margins, margin / 2, np.zeros(len(margin), margin.dtype)
+        )
         if correction is None:
             return None
-        errors = _corrected(deep, rewards, errors, _by_state(layout, correction), priced=False)
-        if (~checked | (errors.advantages + ERROR_SLACK * errors.rounding < 0)).all():
-            return errors.values
-        paid = errors.advantages + SURCHARGE * errors.rounding
+        upper = _corrected(deep, upper, _by_state(layout, correction))
+        excess = upper.advantages + upper.rounding + owed
+        if (~checked | (excess < 0)).all():
+            return (upper.values - found.values) + (upper.remainder - found.remainder)
     return None
 
 
-def _corrected(
-    deep: Deep, rewards: Array | np.ndarray, old: _Measured, correction: np.ndarray, priced: bool = True
-) -> _Measured:
-    rewards = (
-        rewards
-        if rewards.shape == deep.mdp.rewards.shape
-        else np.broadcast_to(rewards, deep.mdp.rewards.shape)
-    )
-    return _Measured(*map(np.asarray, _measure(deep.mdp, deep.policy, rewards, *old[:2], correction, priced)))
+def _corrected(deep: Deep, old: _Measured, correction: np.ndarray) -> _Measured:
+    return _Measured(*map(np.asarray, _measure(deep.mdp, deep.policy, *old[:2], correction)))
 
 
 @compiled
 def _measure(
-    mdp: MDP,
-    policy: Array | None,
-    rewards: Array,
-    values: Array,
-    remainder: Array,
-    correction: Array,
-    priced: Array,
+    mdp: MDP, policy: Array | None, values: Array, remainder: Array, correction: Array
 ) -> tuple[Array, ...]:
-    """`priced` says that the rewards are the model's own, whose outcomes may have cancelled."""
     values, remainder = add(values, remainder, correction)
-    # A resolution far above that of two floats leaves the error model room for its own rounding.
-    q, rounding = advantages(mdp, rewards, values, remainder, unit_roundoff(mdp.dtype) ** 0.5)
-    rounding += jnp.where(priced, reward_error(mdp), 0)[:, None]
+    q, rounding = advantages(mdp, values, remainder)
+    rounding += reward_error(mdp)[:, None]
     if policy is None:
         return values, remainder, q, rounding
     mean = Choice(policy).values(mdp, q)

@@ -1,0 +1,29 @@
+"""What the total and the average reward share: with no discount, a search is sure of nothing, so it gives up soon."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmdp._core.batching import select
+from jaxmdp._core.floats import unit_roundoff
+from jaxmdp.models.mdp import MDP
+from jaxmdp.planning.criteria.discounted import Criterion
+from jaxmdp.planning.engine.loop import Patience
+from jaxmdp.planning.engine.methods import Method, Sweeps
+
+# The share by which a search must lower its spread, and the steps that it has for that. A margin has fewer.
+_GAIN, _STEPS, _MARGIN_STEPS = 0.1, 8, 2
+
+
+class Undiscounted(Criterion):
+    def damping(self, mdp: MDP) -> Array:
+        """Any less, and a linear solve would be all rounding."""
+        return jnp.where(mdp.complement > 0, 0, max(200 * unit_roundoff(mdp.dtype), 1e-9)).astype(mdp.dtype)
+
+    def has_rare_exits(self, mdp: MDP) -> bool:
+        return True
+
+    def search_patience(self, mdp: MDP, method: Method, usual: Patience, is_margin: Any) -> Patience:
+        steps = jnp.where(is_margin, _MARGIN_STEPS, usual.steps if isinstance(method, Sweeps) else _STEPS)
+        return select(mdp.complement > 0, usual, Patience(_GAIN, steps.astype(jnp.int32)))
