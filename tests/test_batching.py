@@ -14,6 +14,8 @@ from tests.support import random_problem
 
 @pytest.mark.parametrize(("scratch", "block"), [(1, 11), (30, 3), (60, None)])
 def test_blocks_cover_a_batch_that_they_do_not_divide(scratch, block, monkeypatch):
+    # A GPU takes a batch whole.
+    monkeypatch.setattr(batching, "_has_one_cpu_device", lambda: True)
     monkeypatch.setattr(hardware, "CACHE_ENTRIES", 100)
     monkeypatch.setattr(hardware, "LARGE_ELEMENT", 50)
 

@@ -62,8 +62,8 @@ def test_nan_is_not_convergence():
 
 
 def test_a_state_without_an_action():
-    with pytest.raises(ValueError, match="no allowed action in state 1"):
-        case_model(load_case("state_without_action"))
+    with pytest.raises(jaxmdp.SolveError, match="no allowed action, such as state 1"):
+        jaxmdp.solve(case_model(load_case("state_without_action")))
 
 
 def test_a_sparse_ring_stays_sparse():

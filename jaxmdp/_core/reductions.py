@@ -19,7 +19,7 @@ _SHORT_ROW, _LONG_ROW, _EXACT_IN_FLOAT32 = 8, 32, 2**24
 
 def magnitude(x: Array) -> Array:
     """The largest absolute entry. Like `maxima`, it keeps NaN."""
-    return maxima(jnp.abs(x).ravel())[0]
+    return jnp.maximum(*maxima(x.ravel(), -x.ravel()))
 
 
 def _fold_columns(combine: Callable[[Array, Array], Array], x: Array) -> Array:

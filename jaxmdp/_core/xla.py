@@ -22,6 +22,12 @@ def maxima(*vectors: Array) -> tuple[Array, ...]:
     return lax.reduce(vectors, lowest, lambda xs, ys: tuple(map(lax.max, xs, ys)), (0,))
 
 
+def sums(*vectors: Array) -> tuple[Array, ...]:
+    """The sum of each of several vectors, in one kernel that also computes them."""
+    zeros = (np.array(0, vectors[0].dtype),) * len(vectors)
+    return lax.reduce(vectors, zeros, lambda xs, ys: tuple(map(lax.add, xs, ys)), (0,))
+
+
 def full_precision(dtype: Any) -> Any:
     """For a product of matrices. By default a GPU rounds float32 inputs to 10 bits.
 

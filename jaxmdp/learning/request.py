@@ -42,6 +42,12 @@ class Outcome(NamedTuple):
     checks: list[Any]  # whether each part of the input is valid
 
 
+_NO_ACTION = (
+    "There is no allowed action in {state}, and a learner needs one in every state. Forbid the actions that may lead "
+    "there, and give it any action. A terminal state is worth 0, so that would reward ruin."
+)
+
+
 class Request(NamedTuple):
     """For keys that share one model, one policy and one log."""
 
@@ -205,7 +211,10 @@ def _stacked(parts: Any, shape: tuple[int, ...]) -> Array:
 
 @checked
 def _prepare(mdp: MDP, episode_limit: Array | None) -> tuple[tuple[Environment, Array], list[Fault]]:
-    faults = [Fault(~mdp.valid, "The model was built from traced arrays that fail its checks.")]
+    faults = [
+        Fault(~mdp.valid, "The model was built from traced arrays that fail its checks."),
+        Fault(~mdp.allowed.any(1), _NO_ACTION),
+    ]
     if episode_limit is not None:
         faults.append(Fault(~(episode_limit >= 1), "episode_limit must be at least 1."))
     # A row that does not count may hold any discount.

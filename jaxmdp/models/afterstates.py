@@ -157,7 +157,7 @@ def _read_rows(tables: tuple[Decisions, Shocks], masks: Masks) -> tuple[dict[str
     allowed, terminal = masks.resolve(rewards)
     live = allowed & ~terminal[:, None]
     storage = AfterstateStorage(decisions, Shocks(tuple(matrices), given.shapes), live)
-    summary = RowSummary(mass, storage.link_rewards(rewards), jnp.zeros_like(rewards), None)
+    summary = RowSummary(mass, storage.link_rewards(rewards), None, None)
     fields, row_faults = assemble(storage, summary, masks)
     message = "The afterstate of {state}, {action} is {0}, but the afterstates are 0 to "
     message += f"{given.num_afterstates - 1}."

@@ -16,10 +16,7 @@ from jaxmdp.models.rows import RowSummary, finite_part
 from jaxmdp.models.storage.base import Storage
 
 _ROW_HINT = " Check the layout; if the pair does not exist, say so with allowed or terminal."
-_NO_ACTION = (
-    "There is no allowed action in {state}. A terminal state is worth 0, so mark it terminal only if the episode ends "
-    "there at no cost. If it stands for ruin, give it an action, and forbid every action that may lead to it."
-)
+_NO_ACTION = "There is no allowed action in {state}, and a simulator cannot tell which actions lead to it."
 
 
 class Masks(NamedTuple):
@@ -40,7 +37,6 @@ def assemble(storage: Storage, summary: RowSummary, masks: Masks) -> tuple[dict[
     allowed, terminal = masks.resolve(summary.rewards)
     live = allowed & ~terminal[:, None]
     faults = [
-        Fault(~allowed.any(1), _NO_ACTION),
         *summary.mass.faults(live, "The probabilities of {state}, {action}", _ROW_HINT),
         Fault(
             live & ~jnp.isfinite(summary.rewards),
@@ -48,17 +44,22 @@ def assemble(storage: Storage, summary: RowSummary, masks: Masks) -> tuple[dict[
             (summary.rewards,),
         ),
     ]
+    if storage.form == "simulator":
+        faults.append(Fault(~allowed.any(1), _NO_ACTION))
     if summary.strays is not None:
         outcome = "event" if storage.form == "events" else "outcome"
         message = f"The successor of {{state}}, {{action}}, {outcome} {{0}} is {{1}}"
         message += f", but the states are 0 to {len(live) - 1}."
         faults.append(Fault(live & (summary.strays.outcome >= 0), message, tuple(summary.strays)))
+    cancellation = jnp.zeros(len(live), summary.rewards.dtype)
+    if summary.cancellation is not None:
+        cancellation = jnp.where(live, summary.cancellation, 0).max(1)
     fields = {
         "storage": storage,
         "rewards": jnp.where(live, finite_part(summary.rewards), 0),
         "allowed": allowed,
         "terminal": terminal,
-        "cancellation": jnp.where(live, summary.cancellation, 0).max(1),
+        "cancellation": cancellation,
         "declared_allowed": masks.allowed,
     }
     return fields, faults

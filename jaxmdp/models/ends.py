@@ -152,6 +152,10 @@ def may_lack_actions(mdp: MDP) -> bool:
     return is_traced(mdp.allowed) or not np.asarray(mdp.allowed).any(-1).all()
 
 
+def are_starts(mdp: MDP) -> Array | bool:
+    """Without `initial`, every state is one."""
+    return mdp.start is None or mdp.initial > 0
+
+
 def dead_starts(mdp: MDP, ends: Ends) -> Array:
-    """Without `initial`, every state is a start."""
-    return ends.dead if mdp.start is None else ends.dead & (mdp.initial > 0)
+    return ends.dead & are_starts(mdp)

@@ -40,6 +40,7 @@ def _between(grid: Array, point: Array) -> tuple[Array, Array]:
     point = jnp.where(point < grid[0], grid[0], jnp.where(point > grid[-1], grid[-1], point))
     # A traced grid that does not rise gives weights that no model accepts.
     width = jnp.where((jnp.diff(grid) > 0).all(), above - below, 0)
-    return jnp.stack([lower, lower + 1], -1), jnp.stack(
-        [(above - point) / width, (point - below) / width], -1
-    )
+    # Stacked, the two sides would be stored, and not fuse with the code around them.
+    side = lax.broadcasted_iota(jnp.int32, (*point.shape, 2), point.ndim)
+    distances = jnp.where(side == 0, (above - point)[..., None], (point - below)[..., None])
+    return lower[..., None] + side, distances / width[..., None]

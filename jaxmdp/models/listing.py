@@ -101,11 +101,25 @@ class Listing:
 
     @functools.cached_property
     def components(self) -> np.ndarray:
-        """Each state's strongly connected component. No state leads to a component with a higher number."""
+        """Each state's strongly connected component."""
         from scipy.sparse import csgraph
 
-        count, labels = csgraph.connected_components(self._predecessors, connection="strong")
-        return count - 1 - labels
+        return csgraph.connected_components(self._predecessors, connection="strong")[1]
+
+    def sorted_components(self) -> np.ndarray:
+        """The same, numbered so that no state leads to a component with a higher number."""
+        labels = self.components
+        sources, targets = labels.take(self.states), labels.take(self.successors)
+        count = labels.max() + 1
+        # SciPy finishes a component after those that lead to it, but does not promise to number them so.
+        if (sources <= targets).all():
+            return count - 1 - labels
+        crossing = np.flatnonzero(sources != targets)
+        return (
+            np.argsort(postorder(sources[crossing], targets[crossing], count))
+            .astype(labels.dtype)
+            .take(labels)
+        )
 
     @functools.cached_property
     def crossing(self) -> np.ndarray:
@@ -168,6 +182,38 @@ class Listing:
             graph = graph.only(pairs)
             if not len(graph.pairs) or not graph.crossing.any():
                 return graph
+
+
+def postorder(sources: np.ndarray, targets: np.ndarray, size: int) -> np.ndarray:
+    """The nodes in the order in which a depth-first search finishes them."""
+    from scipy import sparse
+    from scipy.sparse import csgraph
+
+    # A chain of further nodes starts a search from each node in turn.
+    nodes = np.arange(size, dtype=np.int32)
+    edges = np.concatenate(
+        [
+            targets[np.argsort(sources, kind="stable")],
+            np.stack([nodes, size + np.minimum(nodes + 1, size - 1)], 1).ravel(),
+        ]
+    )
+    tables = (
+        np.ones(len(edges)),
+        edges,
+        np.concatenate([starts_of(sources, size), len(sources) + 2 * (nodes + 1)]),
+    )
+    found, parents = csgraph.depth_first_order(sparse.csr_array(tables, (2 * size,) * 2), size)
+    # Searching the tree again, last child first, finds its nodes in the reverse of that order.
+    found, numbers = found[::-1], np.zeros(2 * size, np.int32)
+    numbers[found] = np.arange(2 * size)
+    tables = (
+        np.ones(2 * size - 1),
+        numbers.take(parents.take(found[:-1])),
+        np.append(np.arange(2 * size), 2 * size - 1),
+    )
+    tree = sparse.csc_array(tables, (2 * size,) * 2).tocsr()
+    finished = found.take(csgraph.depth_first_order(tree, 2 * size - 1, return_predecessors=False))[::-1]
+    return finished[finished < size]
 
 
 @compiled

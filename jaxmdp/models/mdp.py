@@ -71,6 +71,8 @@ class MDP:
     clock: Clock | None = None  # of a model in continuous time
     reward_noise: Any = None  # what sampling adds to each reward. Its mean is 0
 
+    prizes = None  # see `Pruned`
+
     @property
     def num_states(self) -> int:
         return self.rewards.shape[-2]
@@ -132,8 +134,12 @@ class MDP:
     @property
     def valid(self) -> Array:
         """False if traced arguments failed a check, which could not raise."""
+        return self.rows_valid & self.start_valid & self.has_sound_discount
+
+    @property
+    def has_sound_discount(self) -> Array:
         sound = is_factor(self.discounts).all() if self.discount_varies else is_discount(self.discount)
-        return self.rows_valid & self.start_valid & sound & (self.complement >= 0)
+        return sound & (self.complement >= 0)
 
     @property
     def discount_varies(self) -> bool:
@@ -245,9 +251,10 @@ class MDP:
 
 @pytree
 class Pruned(MDP):
-    """A model whose dead ends have become terminal. No allowed action leads to them, so they pin nothing."""
+    """A model in which more states have become terminal, for the length of one solve."""
 
-    dead: Any = None  # [S]
+    dead: Any = None  # [S]: those that no allowed action leads to, which so pin nothing
+    prizes: Any = None  # [S]: what entering each of them pays, if nothing else pays
 
     def without_dead(self, x: Array, neutral: Any) -> Array:
         return jnp.where(self.dead, neutral, x)

@@ -132,7 +132,7 @@ def check_each(check: Callable[[Any], tuple[Any, Array]], policies: Any, axes: t
 
 @checked
 def _check_actions(given: Array, allowed: Array, terminal: Array) -> tuple[Array, list[Fault]]:
-    num_actions = allowed.shape[1]
+    num_actions, terminal = allowed.shape[1], terminal | ~allowed.any(1)
     actions = safe_indices(given, num_actions)
     exists = is_index(given, num_actions)
     usable = exists & pick(allowed, actions)
@@ -150,6 +150,9 @@ def _check_actions(given: Array, allowed: Array, terminal: Array) -> tuple[Array
 
 @checked
 def _check_probabilities(given: Array, allowed: Array, terminal: Array) -> tuple[Array, list[Fault]]:
+    # In a state that has no action, as in a terminal one, any policy will do.
+    stuck = ~allowed.any(1)
+    allowed, terminal = allowed | stuck[:, None], terminal | stuck
     policy, mass = normalise(jnp.where(allowed, given, 0))
     forbidden = "The policy gives probability {0} to {action} in {state}, where it is forbidden."
     faults = [

@@ -45,13 +45,14 @@ class Strays(NamedTuple):
 class RowSummary(NamedTuple):
     mass: Mass
     rewards: Array  # expected; not finite where a possible outcome's reward is not
-    cancellation: Array  # how far the expected absolute reward exceeds the absolute expected reward
+    # How far the expected absolute reward exceeds the absolute expected reward. None where outcomes pay alike.
+    cancellation: Array | None
     strays: Strays | None
 
     @classmethod
     def of_totals(cls, totals: Array, rewards: Array) -> "RowSummary":
         """Of rows that are known only by their sums, and their rewards `[S, A]`."""
-        return cls(normalise(totals[..., None])[1], rewards, jnp.zeros_like(rewards), None)
+        return cls(normalise(totals[..., None])[1], rewards, None, None)
 
 
 def _is_negative(probability: Array) -> Array:
@@ -89,10 +90,10 @@ def summarise(successors: Array, given: Array, rewards: Array, num_states: int) 
     return stand_in(probabilities, strays.outcome[..., None] < 0, 0), summary
 
 
-def average_rewards(probabilities: Array, rewards: Array) -> tuple[Array, Array]:
+def average_rewards(probabilities: Array, rewards: Array) -> tuple[Array, Array | None]:
     """Each row's expected reward and its cancellation. Rewards without an outcome axis pass through."""
     if rewards.ndim < probabilities.ndim:
-        return rewards, jnp.zeros_like(rewards)
+        return rewards, None
     possible, finite = probabilities > 0, jnp.isfinite(rewards)
     terms = probabilities * jnp.where(possible | finite, finite_part(rewards), 0)
     mean = accurate_sum(terms)

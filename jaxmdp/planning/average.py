@@ -46,7 +46,7 @@ def solve_average(
     require_model(mdp)
     return _run(
         mdp,
-        Choice(None, as_temperature(temperature)),
+        Choice(None, as_temperature(temperature, mdp)),
         Controls.of(mdp, initial_values, tol, max_iterations),
         strict,
     )
@@ -72,7 +72,7 @@ def evaluate_average(
     policy, valid = as_policy(mdp, policy)
     return _run(
         mdp,
-        Choice(policy, as_temperature(temperature)),
+        Choice(policy, as_temperature(temperature, mdp)),
         Controls.of(mdp, initial_values, tol, max_iterations, valid),
         strict,
     )

@@ -14,6 +14,7 @@ from jaxmdp._core.types import Labelled, Numbers
 from jaxmdp.models.labels import axes, by_label
 from jaxmdp.models.mdp import MDP, require_model
 from jaxmdp.planning.criteria.constrained import solve_by_mixing, solve_for_rewards, solve_whole
+from jaxmdp.planning.criteria.dead_ends import without_dead_ends
 from jaxmdp.planning.occupancy import occupancy
 from jaxmdp.planning.solution import SolveError
 
@@ -67,6 +68,7 @@ def solve_constrained(mdp: MDP, costs: Labelled, limits: Numbers) -> Constrained
         raise ValueError("solve_constrained runs on the host, so it cannot be used under jit, vmap or grad.")
     if not mdp.complement > 0:
         raise ValueError("solve_constrained needs a discount below 1.")
+    mdp = without_dead_ends(mdp, None)
     limits, live = np.asarray(as_array(limits, "limits"), float), np.asarray(mdp.live)
     costs = np.asarray(as_array(by_label(costs, "costs", *axes(live.shape, *mdp.names)), "costs"), float)
     require_shape(costs, "costs", {"that of limits and then [S, A]": limits.shape + live.shape})

@@ -45,5 +45,5 @@ def evaluate(
     require_model(mdp)
     method, (actions, valid) = PolicyStep(evaluation), as_policy(mdp, policy)
     controls = Controls.of(mdp, initial_values, tol, max_iterations, valid)
-    choice = Choice(actions, as_temperature(temperature))
+    choice = Choice(actions, as_temperature(temperature, mdp))
     return find_fixed_point(mdp, method, choice, controls, strict=strict, progress=progress)

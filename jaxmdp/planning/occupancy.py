@@ -17,6 +17,7 @@ from jaxmdp.models.graph import can_end, can_reach, recurrent_state, undiscounte
 from jaxmdp.models.mdp import MDP, require_model
 from jaxmdp.models.operators import with_complement
 from jaxmdp.models.policies import as_policy
+from jaxmdp.planning.criteria.dead_ends import without_dead_ends
 from jaxmdp.planning.criteria.growth import grows, lifetimes
 from jaxmdp.planning.engine.choice import Choice, as_probabilities
 from jaxmdp.planning.engine.controls import Controls, admit
@@ -80,6 +81,7 @@ def stationary_distribution(mdp: MDP, policy: Policy, *, evaluation: Evaluation 
 def _run(solver: Any, mdp: MDP, policy: Any, evaluation: str | None, need: str) -> Array:
     require_choice(evaluation, "evaluation", EVALUATIONS)
     policy, valid = as_policy(mdp, policy)
+    mdp = without_dead_ends(mdp, policy)
     found, accepted, usable = solver(*watch_derivatives((mdp, policy)), valid, evaluation=evaluation)
     if is_traced(usable):
         return found
@@ -117,7 +119,7 @@ def _occupancy(
     deflated = mdp.is_unpinned & (mdp.complement < 1000 * unit_roundoff(mdp.dtype))
     system = System.of(mdp, policy, False if is_direct(len(initial), evaluation) else deflated)
     horizon = 1 / jnp.where(mdp.complement > 0, mdp.complement, 1)
-    source = initial.at[-1].add(jnp.where(system.deflated, system.discount * horizon, 0))
+    source = initial.at[system.anchor_state].add(jnp.where(system.deflated, system.discount * horizon, 0))
     found = visits(system, jnp.where(accepted, source, 0), _limit(mdp, accepted), evaluation)
     usable = accepted & jnp.isfinite(found).all()
     # Without an end the total is known, and it holds most of the error. That belongs to the states which the
@@ -139,7 +141,9 @@ def _stationary(
     mdp, _, controls = admit(with_complement(mdp, 0), Choice(), Controls(valid=valid))
     system, states = System.of(mdp, policy, mdp.is_unpinned), jnp.arange(mdp.num_states, dtype=jnp.int32)
     hubs = jnp.where(system.deflated, states == recurrent_state(mdp, policy), mdp.terminal)
-    accepted = (controls.refusal == Status.CONVERGED) & can_reach(mdp, policy, hubs).all()
+    accepted = (controls.refusal == Status.CONVERGED) & mdp.without_dead(
+        can_reach(mdp, policy, hubs), True
+    ).all()
     shares = long_run_shares(system, mdp.initial, _limit(mdp, accepted), evaluation)[0]
     shares = jnp.where(mdp.terminal, 0, shares)
     usable = accepted & jnp.isfinite(shares.sum()) & (shares.sum() > 0)

@@ -11,7 +11,7 @@ from jaxmdp._core.compiling import compiled
 from jaxmdp._core.tracing import are_known, is_traced, stand_in
 from jaxmdp._core.types import Policy, Scalar, States
 from jaxmdp.models.ends import Graph, Mask, Swept
-from jaxmdp.models.mdp import MDP, require_model
+from jaxmdp.models.mdp import MDP, Pruned, require_model
 from jaxmdp.models.operators import expect
 from jaxmdp.models.options import as_terminal
 from jaxmdp.models.policies import as_policy
@@ -65,12 +65,10 @@ def reach_probability(
         for states, name in ((targets, "targets"), (() if avoid is None else avoid, "avoid"))
     )
     # The chance is the total reward of a model that pays for entering a target, and ends there.
-    ending = dataclasses.replace(
-        dataclasses.replace(mdp, clock=None, reward_noise=None).replace(discount=1),
-        **_paid_on_entry(mdp, goal, lost, minimise=bool(minimise)),
-        roundings=mdp.roundings._replace(reward=mdp.roundings.probability + mdp.storage.roundings + 1),
-        repriced=True,
-    )
+    fields = vars(dataclasses.replace(mdp, clock=None, reward_noise=None).replace(discount=1))
+    roundings = mdp.roundings._replace(reward=mdp.roundings.probability + mdp.storage.roundings + 1)
+    fields = fields | _paid_on_entry(mdp, goal, lost, minimise=bool(minimise))
+    ending = Pruned(**fields | {"roundings": roundings, "repriced": True})
     actions, valid = (None, ()) if policy is None else as_policy(mdp, policy)
     choice, controls = Choice(actions), Controls.of(ending, None, tol, max_iterations, valid)
     solver = fixed_point_solver(ending, PolicyStep(partial=policy is None), dead_ends=True)
@@ -91,11 +89,15 @@ def reach_probability(
 
 @functools.partial(compiled, static_argnames="minimise")
 def _paid_on_entry(mdp: MDP, goal: Array, lost: Array, *, minimise: bool) -> dict[str, Any]:
-    terminal = mdp.terminal | goal | lost
-    entering = jnp.where(terminal[:, None], 0, expect(mdp, goal.astype(mdp.dtype)))
+    # A path that meets a state without an action goes no further.
+    stuck, prizes = ~mdp.allowed.any(1), (-1 if minimise else 1) * goal.astype(mdp.dtype)
+    terminal = mdp.terminal | goal | lost | stuck
     return {
-        "rewards": -entering if minimise else entering,
+        "rewards": jnp.where(terminal[:, None], 0, expect(mdp, prizes)),
+        "prizes": prizes,
         "terminal": terminal,
+        "allowed": mdp.allowed | stuck[:, None],
+        "dead": jnp.zeros_like(terminal),
         "cancellation": jnp.zeros_like(mdp.cancellation),
     }
 

@@ -32,7 +32,7 @@ def solve(
     Args:
         initial_values: `[S]`. A nearby model's values save iterations.
         temperature: Solves the entropy-regularised problem, `V = t * logsumexp(Q / t)`. The policy is then
-            `softmax(Q / t)`.
+            `softmax(Q / t)`. It is one number, or `[S]`.
         tol: The largest acceptable `error_bound`, in the units of the values. By default, as tight as the
             float type can certify.
         max_iterations: By default, twice what value iteration needs at its worst.
@@ -52,7 +52,7 @@ def solve(
     require_model(mdp)
     controls, choice = (
         Controls.of(mdp, initial_values, tol, max_iterations),
-        Choice(None, as_temperature(temperature)),
+        Choice(None, as_temperature(temperature, mdp)),
     )
     controls = with_head_start(mdp, choice, controls)
     return find_fixed_point(mdp, PolicyStep(partial=True), choice, controls, strict=strict, progress=progress)

@@ -13,6 +13,7 @@ from jaxmdp.models.graph import with_ends
 from jaxmdp.models.mdp import MDP, require_model, require_steps
 from jaxmdp.models.operators import with_complement
 from jaxmdp.models.policies import as_policy
+from jaxmdp.planning.criteria.dead_ends import without_dead_ends
 from jaxmdp.planning.engine.choice import Choice
 from jaxmdp.planning.engine.controls import Controls
 from jaxmdp.planning.engine.methods import PolicyStep
@@ -25,7 +26,7 @@ def return_variance(mdp: MDP, policy: Policy, *, evaluation: Evaluation = None) 
     """The variance `[S]` of the discounted return from each state (Sobel, 1982).
 
     It is the value, at the squared discount, of each step's own variance. Outcomes pay their own rewards, so
-    a model with rewards `[S, A]` has less variance than one with a reward for each outcome.
+    a model with rewards `[S, A]` has less variance than one with a reward for each outcome. That of a dead end is `inf`.
 
     Args:
         policy, evaluation: As in `evaluate`.
@@ -44,6 +45,7 @@ def return_variance(mdp: MDP, policy: Policy, *, evaluation: Evaluation = None) 
     # Marked as repriced from the start, both solves share one compiled solver.
     mdp = dataclasses.replace(with_ends(mdp), repriced=True)
     policy, valid = as_policy(mdp, policy)
+    mdp = without_dead_ends(mdp, policy)
     solve = fixed_point_solver(mdp, PolicyStep(evaluation))
 
     def solve_both(mdp: MDP, choice: Choice, controls: Controls, strict: bool) -> Solution:
@@ -52,7 +54,8 @@ def return_variance(mdp: MDP, policy: Policy, *, evaluation: Evaluation = None) 
         variance = solve(squared, choice, controls, strict=strict)
         return variance if is_traced(mean.converged) or mean.converged else mean
 
-    return run_solver(solve_both, mdp, Choice(policy), Controls(valid=valid), True).values
+    variances = run_solver(solve_both, mdp, Choice(policy), Controls(valid=valid), True).values
+    return mdp.without_dead(variances, jnp.inf)
 
 
 @compiled

@@ -44,6 +44,12 @@ class Case:
         return self.exact.optimum(np.zeros(self.setting.states, int))
 
     @functools.cached_property
+    def best_gaining_policy(self):
+        """At a discount this near 1, the best policy has the best gain from every state."""
+        patient = Exact(self.model._replace(discount=1 - np.longdouble(2.0**-45)))
+        return patient.optimum(np.zeros(self.setting.states, int))[1]
+
+    @functools.cached_property
     def chain(self):
         return self.exact.chain(self.model.policy)
 
@@ -112,19 +118,31 @@ def with_tol(case):
     if case.setting.copies == 1:
         taken = np.asarray(solution.policy)
         earned = case.exact.chain(taken).solve(case.exact.earned(taken))
-        case.assert_close(solution.values, earned, np.asarray(solution.error_bounds), "not the policy's value")
+        case.assert_close(
+            solution.values, earned, np.asarray(solution.error_bounds), "not the policy's value"
+        )
         values = np.maximum(values, earned)
-    case.assert_close(solution.values, case.copied(values), np.asarray(solution.error_bounds), "outside its bound")
+    case.assert_close(
+        solution.values, case.copied(values), np.asarray(solution.error_bounds), "outside its bound"
+    )
 
 
 def swept(case, rewards, discount, ends, policy=None, lazy=False):
     """Plain sweeps in the model's float type. It gives the last values, and the last change."""
     dtype = case.mdp.dtype
     table = case.exact.table.astype(dtype) * ~ends[:, None, None]
-    rewards, discount, values = rewards.astype(dtype), np.asarray(discount, dtype), np.zeros(len(table), dtype)
+    rewards, discount, values = (
+        rewards.astype(dtype),
+        np.asarray(discount, dtype),
+        np.zeros(len(table), dtype),
+    )
     for _ in range(SWEEPS):
         q = rewards + discount * (table @ values)
-        new = np.where(case.model.allowed, q, -np.inf).max(1) if policy is None else (q * policy).sum(1).astype(dtype)
+        new = (
+            np.where(case.model.allowed, q, -np.inf).max(1)
+            if policy is None
+            else (q * policy).sum(1).astype(dtype)
+        )
         change = new - values
         values = values + change / 2 - change[0] / 2 if lazy else new
     return values, change
@@ -144,7 +162,9 @@ def sweeps_find(name, case):
     if "average" in name:
         policy = model.policy if name == "given_average" else None
         change = swept(case, exact.rewards, 1, model.terminal, policy, lazy=True)[1]
-        return np.ptp(change) <= 1e-3 * np.abs(change).min()
+        policy = case.best_gaining_policy if policy is None else policy
+        gains = exact.long_run_shares(policy) @ exact.earned(policy)
+        return (np.abs(change[:, None] - gains) <= 1e-3 * np.abs(gains)).all()
     if name not in ("under_jit", "with_tol") and not name.endswith(("solve", "iteration")):
         return False
     found = swept(case, exact.rewards, exact.discounts, model.terminal)[0]
@@ -239,9 +259,7 @@ def rates(case):
 def average(case):
     if case.setting.copies > 1 or case.setting.episodic or case.setting.varying:
         return SKIPPED
-    # At a discount this near 1, the best policy has the best gain from every state.
-    patient = Exact(case.model._replace(discount=1 - np.longdouble(2.0**-45)))
-    best = patient.optimum(np.zeros(case.setting.states, int))[1]
+    best = case.best_gaining_policy
     shares = case.exact.long_run_shares(best)
     gains, sizes = shares @ case.exact.earned(best), shares @ np.abs(case.exact.earned(best))
     solution = jaxmdp.solve_average(case.mdp, strict=False)

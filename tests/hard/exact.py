@@ -115,7 +115,9 @@ class Exact:
         if policy is not None:
             return self.chance_to_reach(policy, targets)
         paid, discount = sign * (self.table @ targets), 1 - WIDE(2.0**-55)
-        ending = self.model._replace(rewards=paid, discount=discount, terminal=self.model.terminal | targets, complements=None)
+        ending = self.model._replace(
+            rewards=paid, discount=discount, terminal=self.model.terminal | targets, complements=None
+        )
         return sign * Exact(ending).optimum(np.zeros(len(targets), int))[0] + targets
 
     def long_run_shares(self, policy):

@@ -111,3 +111,46 @@ def test_a_cycle_whose_gains_and_losses_cancel_stops_with_the_policys_values(flo
     solution = jaxmdp.solve(mdp, max_iterations=20)
     assert_allclose(solution.values, [1, 0, 0], atol=1e-5)
     assert solution.error_bound == np.inf
+
+
+def test_slippery_lakes(precision):
+    """The best policies hug the walls for longer than any float can count."""
+    row, column = np.divmod(np.arange(400), 20)
+    steps = (0, 1), (1, 0), (0, -1), (-1, 0)
+    moves = np.stack([np.clip(row + a, 0, 19) * 20 + np.clip(column + b, 0, 19) for a, b in steps], 1)
+    successors = np.stack([moves[:, [a, (a + 1) % 4, (a + 3) % 4]] for a in range(4)], 1)
+    chances, goal = np.broadcast_to([0.8, 0.1, 0.1], successors.shape), np.arange(400) == 399
+    for seed in range(5):
+        ends = goal | np.isin(np.arange(400), np.random.default_rng(seed).choice(399, 26, replace=False))
+        swept = goal
+        for _ in range(5000):
+            swept = np.where(ends, goal, (chances * swept[successors]).sum(2).max(1))
+        found = jaxmdp.reach_probability(
+            jaxmdp.sparse(successors, chances, np.zeros((400, 4)), 1, terminal=ends), goal
+        )
+        assert (swept <= found.values + found.error_bounds + 1e-14).all()
+        assert_allclose(found.values, swept, atol=1e-3)
+        assert found.error_bound < 1e-3
+
+
+def test_the_gain_of_a_walk_with_random_drifts():
+    rng = np.random.default_rng(0)
+    rng.dirichlet(np.ones(3), (400, 3))
+    rewards, chances = rng.normal(size=(400, 3)), rng.dirichlet(np.full(3, 20), (400, 3))
+    successors = np.clip(np.arange(400)[:, None, None] + np.tile([-1, 0, 1], (3, 1)), 0, 399)
+    solution = jaxmdp.solve_average(jaxmdp.sparse(successors, chances, rewards, 0.99))
+    assert solution.gain == pytest.approx(1.07687, abs=1e-3)
+
+
+def test_the_gain_of_a_large_model_with_a_long_period(float64):
+    """Sweeps alone only turn its residual round. Each week's best action pays that week's sine."""
+    weeks = np.arange(52 * 60) // 60
+    successors = ((weeks + 1) % 52 * 60)[:, None, None] + np.random.default_rng(0).integers(
+        60, size=(len(weeks), 2, 3)
+    )
+    rewards = np.sin(weeks)[:, None] - np.arange(2)
+    solution = jaxmdp.solve_average(
+        jaxmdp.sparse(successors, np.full(successors.shape, 1 / 3), rewards, 1), tol=1e-8
+    )
+    assert abs(solution.gain - np.sin(np.arange(52)).mean()) <= solution.error_bound <= 1e-8
+    assert solution.iterations < 100

@@ -8,7 +8,7 @@ from tests.hard import checks
 from tests.hard.models import Setting
 
 # Other draws, or test_known_faults.py, run these checks on hard models.
-ELSEWHERE = "iteration|constrained|finite_horizon|occupancy"
+ELSEWHERE = "iteration|constrained|finite_horizon|occupancy|under_jit|with_tol"
 # Compiling is the cost, so each setting takes the checks that its own code can fail.
 DRAWS = [
     (
@@ -16,7 +16,11 @@ DRAWS = [
         25,
         [name for name in checks.CHECKS if not re.search(ELSEWHERE, name)],
     ),
-    (Setting("sparse", 25, False, True), 40, ["solve", "evaluate", "occupancy", "finite_horizon"]),
+    (
+        Setting("sparse", 25, False, True),
+        40,
+        ["solve", "under_jit", "with_tol", "evaluate", "occupancy", "finite_horizon"],
+    ),
     (Setting("dense", 129, True, False), 6, ["solve", "stationary"]),
     (Setting("ragged", 128, True, True), 6, ["policy_iteration"]),
     (Setting("afterstates", 25, False, True, varying=True), 20, ["solve"]),

@@ -22,6 +22,16 @@ def run(seeds, steps, **options):
     return jaxmdp.q_learning(seeds, ROBOT, steps, **options)
 
 
+CHECKPOINTS = Path(__file__).parent / "checkpoints"
+
+
+def as_stored(name):
+    """With no target, Orbax looks for the device that saved each array, unless it is asked for NumPy's."""
+    reader, as_numpy = orbax.PyTreeCheckpointer(), orbax.RestoreArgs(restore_type=np.ndarray)
+    stored = reader.metadata(CHECKPOINTS / name).item_metadata.tree
+    return reader.restore(CHECKPOINTS / name, restore_args=jax.tree.map(lambda _: as_numpy, stored))
+
+
 @pytest.fixture(scope="module")
 def checkpointer():
     with orbax.StandardCheckpointer() as opened:
@@ -35,8 +45,10 @@ def checkpointer():
 def test_a_checkpoint_of_the_first_release_continues(name, options, rewards, checkpointer):
     """Version 0.1.0 saved each after 1,000 steps, and had collected these rewards after 1,000 more."""
     unbroken = run(keys(2), 2000, **options)
-    for target in (run(keys(2), 0, **options).state, None):
-        saved = checkpointer.restore(Path(__file__).parent / "checkpoints" / name, target)
+    for saved in (
+        checkpointer.restore(CHECKPOINTS / name, run(keys(2), 0, **options).state),
+        as_stored(name),
+    ):
         learned = run(saved, 1000, **options)
         assert_array_equal(learned.total_reward, rewards)
         assert_array_equal(learned.visits, unbroken.visits)
@@ -91,13 +103,13 @@ def test_orbax_saves_whole_results(checkpointer, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:Sharding info not provided")
-def test_a_stored_run_state_continues(checkpointer):
+def test_a_stored_run_state_continues():
     """It was saved after 300 steps, in the first format of a state with a memory of its own."""
 
     def dyna(seeds, steps):
         return jaxmdp.dyna_q(seeds, ROBOT, steps, planning_steps=2, episode_limit=7)
 
-    learned = dyna(checkpointer.restore(Path(__file__).parent / "checkpoints" / "dyna"), 300)
+    learned = dyna(as_stored("dyna"), 300)
     assert_array_equal(learned.visits, dyna(keys(2), 600).visits)
     assert_allclose(learned.q_values, dyna(keys(2), 600).q_values, rtol=1e-5)
 
@@ -105,11 +117,11 @@ def test_a_stored_run_state_continues(checkpointer):
 @pytest.mark.filterwarnings("ignore:Sharding info not provided")
 def test_the_second_format_and_pickled_results_continue(checkpointer):
     """They were saved after 1,000 steps of Q-learning and 300 of Dyna."""
-    folder = Path(__file__).parent / "checkpoints"
-    learned, dyna = pickle.loads((folder / "results.pickle").read_bytes())
+    learned, dyna = pickle.loads((CHECKPOINTS / "results.pickle").read_bytes())
     assert not learned.failed.any()
     restored = (
-        checkpointer.restore(folder / "noted", like) for like in (run(keys(2), 0, **OPTIONS).state, None)
+        checkpointer.restore(CHECKPOINTS / "noted", run(keys(2), 0, **OPTIONS).state),
+        as_stored("noted"),
     )
     for saved in (learned.state, *restored):
         state = run(saved, 1000, **OPTIONS).state

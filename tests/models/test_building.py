@@ -141,7 +141,6 @@ def test_row_sums():
         ({"rewards": [[1], [2, 3]]}, "rectangular"),
         ({"transitions": np.ones((3, 2, 2)) / 2}, "Pass the layout"),
         ({"layout": "sas"}, "layout must be one of"),
-        ({"allowed": [[1, 1], [0, 0]]}, "no allowed action in state 1"),
         ({"allowed": [[1, 2], [1, 1]]}, "only True and False"),
         ({"terminal": [5]}, "terminal must be"),
         ({"initial": -1}, "initial must be a state from 0 to 1"),

@@ -1,4 +1,5 @@
 import io
+import types
 
 import gymnasium
 import jax
@@ -237,3 +238,18 @@ def test_a_model_from_a_log():
     path = jaxmdp.simulate(KEY, PROBLEM.build("sparse"), np.full((29, 3), 1 / 3), 400_000)
     estimated = jaxmdp.from_transitions(path.states, path.actions, path.rewards, path.next_states, 0.9)
     assert_allclose(jaxmdp.solve(estimated).values, reference.solve(PROBLEM.table), atol=0.05)
+
+
+def test_quantecons_values_become_names():
+    tables = {
+        "R": [[0, 1], [2, 3]],
+        "Q": np.full((2, 2, 2), 0.5),
+        "beta": 0.9,
+        "s_indices": None,
+        "a_indices": None,
+    }
+    model = types.SimpleNamespace(
+        **tables, state_values=np.array([[0, 1], [0, 2]]), action_values=np.array([0.5, 1])
+    )
+    assert jaxmdp.from_quantecon(model).names == (("(0, 1)", "(0, 2)"), ("0.5", "1.0"))
+    assert jaxmdp.from_quantecon(model, state_names=["a", "b"]).state_names == ("a", "b")

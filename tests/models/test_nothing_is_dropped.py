@@ -112,8 +112,8 @@ def test_old_gym_with_an_empty_row(row):
 
     mdp = jaxmdp.from_gymnasium(Old(), 0.5)
     assert (mdp.initial.tolist(), mdp.terminal.tolist()) == ([0, 1, 0, 0], [False, False, True, True])
-    with pytest.raises(ValueError, match="no allowed action in state 1"):
-        jaxmdp.from_gymnasium([{0: [(1.0, 1, 0.0, False)]}, row], 0.5)
+    with pytest.raises(jaxmdp.SolveError, match="no allowed action, such as state 1"):
+        jaxmdp.solve(jaxmdp.from_gymnasium([{0: [(1.0, 1, 0.0, False)]}, row], 0.5))
 
 
 def test_a_terminal_state_may_list_no_actions():

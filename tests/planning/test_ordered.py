@@ -1,4 +1,4 @@
-"""Deep models, which are solved in order, and slow chains, which are factorised on the host."""
+"""Deep models, which are solved in order, and slow chains, which are factorised."""
 
 import re
 
@@ -84,7 +84,7 @@ def test_a_corridor_and_its_derivative(in_order, precision, no_compiling):
 
 
 def test_a_traced_model_gets_the_same_answer(in_order):
-    assert_in_each_state(jax.jit(jaxmdp.solve)(corridor()), -2.0 * STATES, 1e-2)
+    assert_in_each_state(jax.jit(jaxmdp.solve)(corridor()), -2.0 * STATES, 1e-5)
     assert not in_order
 
 
@@ -169,6 +169,35 @@ def test_a_slow_chain_is_factorised_under_every_criterion(float64):
     assert_allclose(jaxmdp.stationary_distribution(mdp, policy), 1 / SIZE, rtol=1e-7)
 
 
+def test_a_slow_chain_with_a_distant_end_solves_under_jit_and_grad(float64):
+    """The walk is fair, and falls from state 0 into the last state."""
+    successors = np.stack([STATES - 1, np.minimum(STATES + 1, SIZE - 2)], -1)[:, None] % SIZE
+
+    def values(costs):
+        mdp = jaxmdp.sparse(
+            successors, np.full(successors.shape, 0.5), -costs[:, None], 1, terminal=[SIZE - 1]
+        )
+        solution = jaxmdp.evaluate(mdp, np.zeros(SIZE, int))
+        return solution.values[0], solution
+
+    visits, solution = jax.jit(jax.grad(values, has_aux=True))(jnp.ones(SIZE))
+    assert_in_each_state(solution, np.append(-(STATES[1:] * (2.0 * SIZE - 1 - STATES[1:])), 0), 1e-9)
+    assert_allclose(visits[:-1], -2, rtol=1e-8)
+    assert solution.iterations < 2000
+
+
+def test_components_are_sorted_however_scipy_numbers_them(monkeypatch):
+    find = csgraph.connected_components
+
+    def shuffled(*arguments, **options):
+        count, labels = find(*arguments, **options)
+        return count, np.random.default_rng(0).permutation(count).astype(labels.dtype)[labels]
+
+    monkeypatch.setattr(csgraph, "connected_components", shuffled)
+    found = deep.if_deep(corridor(), None, True).graph
+    assert (np.diff(found.sorted_components()) > 0).all()
+
+
 def test_a_batch_of_slow_chains_of_middling_size():
     def iterations(discount):
         mdp = walk([[-1, 1]], [[0.5, 0.5]], 1.0, discount, size=501, terminal=[0])
@@ -208,10 +237,10 @@ def test_scalar_loops_update_in_place():
         assert not re.search(r"\[999\]\S* copy\(", loops)
 
 
-def test_the_host_finishes_a_deep_search_of_a_traced_model():
+def test_a_search_leaps_along_a_long_chain():
     """The policy moves left below state 400, and right from there on."""
-    states = np.arange(700)
-    mdp = walk([[-1], [1]], [[1.0], [1.0]], 0.0, 0.9, size=700)
+    states = STATES
+    mdp = walk([[-1], [1]], [[1.0], [1.0]], 0.0, 0.9)
     policy, targets = (states >= 400).astype(np.int32), jnp.stack([states == 0, states == 600])
     reached = jax.jit(jax.vmap(graph.can_reach, (None, None, 0)))(mdp, policy, targets)
     np.testing.assert_array_equal(reached, [states < 400, (states >= 400) & (states <= 600)])

@@ -115,3 +115,18 @@ def test_an_error_names_the_stage():
         jaxmdp.distributions(model, MIXED[0], HORIZON)
     with pytest.raises(ValueError, match="At stage 1: The terminal states differ"):
         jaxmdp.solve_finite_horizon(lambda t: jaxmdp.dense([[[1]]], [[1]], 1, terminal=(t > 0)[None]), 2)
+
+
+def test_a_stage_divides_in_float64(float64):
+    plan = jaxmdp.solve_finite_horizon(
+        lambda age: jaxmdp.dense([[[1.0]]], jnp.full((1, 1), (age + 1) / 3000), 1), 1
+    )
+    assert plan.values[0, 0] == pytest.approx(1 / 3000, rel=1e-14, abs=0)
+
+
+def test_one_discount_above_one_is_told_of_the_array_form():
+    with pytest.raises(ValueError, match=r"finite horizon, an array \[S\]"):
+        jaxmdp.dense([[[1.0]]], [[1.0]], 1.02)
+    assert (
+        jaxmdp.solve_finite_horizon(jaxmdp.dense([[[1.0]]], [[1.0]], np.full(1, 1.5)), 2).values[0, 0] == 2.5
+    )

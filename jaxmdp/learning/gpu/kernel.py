@@ -35,6 +35,7 @@ _OPERATIONS = {
 }
 # Of those, the ones that it cannot do to this kind of number.
 _EXCEPTIONS = {("rem", "f"), ("mulhi", "i"), ("select_n", "i"), ("select_n", "u")}
+_MOST_OPERATIONS = 3000
 _TYPES = [np.dtype(code) for code in ("?", "u4", "i4", "f4")]
 
 
@@ -45,6 +46,8 @@ def obstacle(program: Program) -> str | None:
     if any(x.size > hardware.UNROLLED_ENTRIES for x in program.results if not isinstance(x, Writes)):
         return "it takes one transition a step, and changes a few entries of each large array"
     equations, read = needed(program.in_turn, look_inside=False)
+    if len(equations) > _MOST_OPERATIONS:
+        return f"the step has {len(equations):,} operations, which would take too long to compile"
     for equation in [*equations, *(x for x in program.in_turn.eqns if x.effects)]:
         name = equation.primitive.name
         if name not in _OPERATIONS | REARRANGING | {"dynamic_slice"}:

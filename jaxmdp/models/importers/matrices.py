@@ -135,7 +135,8 @@ def from_quantecon(
 ) -> MDP:
     """A model from a QuantEcon `DiscreteDP`, or from its arguments in either formulation.
 
-    A reward of `-inf`, and a pair that `s_indices` and `a_indices` leave out, is forbidden.
+    A reward of `-inf`, and a pair that `s_indices` and `a_indices` leave out, is forbidden. A model's
+    `state_values` and `action_values` become the names, if they are distinct and the actions keep their numbers.
 
     Args:
         renumber_actions: Numbers each state's actions from 0, in the order of `a_indices`. A model takes memory
@@ -150,7 +151,10 @@ def from_quantecon(
     if Q is None:
         model = typing.cast(DiscreteDP, R)
         arguments = model.R, model.Q, model.beta if beta is None else beta, model.s_indices, model.a_indices
-        return from_quantecon(*arguments, renumber_actions=renumber_actions, **options)
+        names: Any = {"state_names": _as_labels(getattr(model, "state_values", None))}
+        if not renumber_actions:
+            names["action_names"] = _as_labels(getattr(model, "action_values", None))
+        return from_quantecon(*arguments, renumber_actions=renumber_actions, **names | options)
     table: Any = Q
     if not _is_sparse(table) and np.ndim(table) == 3:
         if s_indices is not None or a_indices is not None or renumber_actions:
@@ -187,6 +191,14 @@ def from_quantecon(
     rewards[states, actions] = given
     pairs = states * shape[1] + actions
     return from_outcomes(pairs[matrix.row], matrix.col, matrix.data, rewards, shape, beta, **options)
+
+
+def _as_labels(values: Any) -> list[str] | None:
+    """QuantEcon's values may be rows, and may repeat. Names may not, so those are left out."""
+    if values is None:
+        return None
+    labels = [str(tuple(x) if isinstance(x, list) else x) for x in np.asarray(values).tolist()]
+    return labels if len(set(labels)) == len(labels) else None
 
 
 def _ranks(states: np.ndarray, actions: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ from jaxmdp._core.capture import Captured
 from jaxmdp._core.indexing import add_at, take
 from jaxmdp._core.pytrees import pytree, static
 from jaxmdp._core.reductions import row_sum
+from jaxmdp._core.tracing import partial_jvp
 from jaxmdp.models.categorical import categorical, cumulative_table, rehash
 from jaxmdp.models.rows import normalise
 from jaxmdp.models.storage.base import RowFunction, Sampler, Storage, Terms, last_in_order
@@ -85,6 +86,10 @@ class AfterstateStorage(ComputedStorage):
         return self.shocks.roundings + (self.decisions.width or 0)
 
     @property
+    def shared_products(self) -> int:
+        return self.shocks.num_outcomes * self.shocks.num_afterstates // self.shocks.num_states
+
+    @property
     def _pairs(self) -> Pairs:
         return Pairs.of(self.live.shape, self.states, self.actions)
 
@@ -95,7 +100,10 @@ class AfterstateStorage(ComputedStorage):
     @property
     def lottery(self) -> Lottery:
         """As `[K, S, A]`."""
-        return self.kept or jax.tree.map(lambda x: jnp.moveaxis(x, 2, 0), self._pairs.map(self._lottery_of()))
+        if self.kept:
+            return self.kept
+        afterstates = jnp.moveaxis(self._pairs.map(self.decisions.afterstates), 2, 0)
+        return Lottery(afterstates, _weights(self) if self.decisions.width else None)
 
     def _keeping(self) -> "AfterstateStorage":
         return dataclasses.replace(self, kept=self.lottery)
@@ -170,6 +178,22 @@ class AfterstateStorage(ComputedStorage):
 
     def sampler(self) -> Sampler:
         return AfterstateSampler(self.decisions, jax.tree.map(categorical, self.shocks))
+
+
+@jax.custom_jvp
+def _weights(storage: AfterstateStorage) -> Array:
+    """Of every pair's lottery. Only a derivative pays for standing in for the pairs that do not count."""
+    return jnp.moveaxis(storage._pairs.map(storage.decisions.weights), 2, 0)
+
+
+def _weights_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    def of_live_pairs(storage: AfterstateStorage) -> Array:
+        return jnp.moveaxis(storage._pairs.map(storage._lottery_of()).weights, 2, 0)
+
+    return _weights(*primals), partial_jvp(of_live_pairs, *primals, *tangents)
+
+
+_weights.defjvp(_weights_jvp, symbolic_zeros=True)
 
 
 @pytree

@@ -54,6 +54,11 @@ class Storage(abc.ABC):
         """The most roundings that one term of `expect` goes through."""
         return self.num_outcomes
 
+    @property
+    def shared_products(self) -> int:
+        """The terms of matrix products that `expect` takes for each state, however few actions it has."""
+        return 0
+
     @abc.abstractmethod
     def expect(self, values: Array) -> Array:
         """The expected next value, `[S, A]`. Linear in `values`."""

@@ -1,6 +1,7 @@
 """The storage form that holds the same number of successors for each state and action."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable
 from types import MappingProxyType
 from typing import Any
 
@@ -60,18 +61,20 @@ class SparseStorage(Storage):
 
     def _sum(self, terms: Callable[[Array], tuple[Array, ...]]) -> tuple[Array, ...]:
         # Written out, the few terms fuse into one pass; a reduction would store them all first.
-        def totals(first: Any, count: int) -> tuple[Array, ...]:
-            cut = lax.slice_in_dim if isinstance(first, int) else lax.dynamic_slice_in_dim
-            extent = first + count if isinstance(first, int) else count
-            rows = (jnp.unstack(cut(x, first, extent)) for x in (self.successors, self.probabilities))
-            weighted = ([chances * x for x in terms(successors)] for successors, chances in zip(*rows))
+        def totals(rows: Iterable[tuple[Array, Array]]) -> tuple[Array, ...]:
+            weighted = ([chances * x for x in terms(successors)] for successors, chances in rows)
             return tuple(sum(xs[1:], xs[0]) for xs in zip(*weighted))
 
         def add_group(sums: tuple[Array, ...], first: Array) -> tuple[tuple[Array, ...], None]:
-            return tuple(map(jnp.add, sums, totals(first, _UNROLL))), None
+            # Cut one by one, the rows are read in place. XLA would copy a whole group.
+            row = functools.partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
+            rows = (
+                (row(self.successors, first + k), row(self.probabilities, first + k)) for k in range(_UNROLL)
+            )
+            return tuple(map(jnp.add, sums, totals(rows))), None
 
         groups, last = divmod(self.num_outcomes - 1, _UNROLL)
-        sums = totals(groups * _UNROLL, last + 1)
+        sums = totals(zip(*(jnp.unstack(x[-1 - last :]) for x in (self.successors, self.probabilities))))
         if groups:
             sums = lax.scan(add_group, sums, _UNROLL * jnp.arange(groups))[0]
         # XLA would otherwise repeat the sum for each of its users, and store every gather to do so.

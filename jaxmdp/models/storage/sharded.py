@@ -41,6 +41,10 @@ class ShardedStorage(Storage):
     def roundings(self) -> int:
         return self.rows.roundings
 
+    @property
+    def shared_products(self) -> int:
+        return self.rows.shared_products
+
     def _on_each_device(
         self, function: Callable[..., Any], result: Any, *arguments: tuple[Any, PartitionSpec]
     ) -> Any:

@@ -11,7 +11,7 @@ from jaxmdp._core.indexing import pick
 from jaxmdp._core.reductions import row_argmax
 from jaxmdp.models.mdp import MDP
 from jaxmdp.models.operators import reward_error
-from jaxmdp.planning.engine.compensated import add, advantages
+from jaxmdp.planning.engine.compensated import add, advantages, rewards_and_worth
 
 # The outcomes and the sweeps that the search may spend on a small model.
 _WORK, _SWEEPS = 10**9, 20_000
@@ -53,8 +53,9 @@ def _raised(
     best successor, exactly, so a state rises no further than that.
     """
     high, low = ceiling
-    best = mdp.storage.highest(high, low)
-    is_free = mdp.rewards + reward_error(mdp)[:, None] <= 0
+    rewards, worth = rewards_and_worth(mdp, high)
+    best = mdp.storage.highest(worth, low)
+    is_free = rewards + reward_error(mdp)[:, None] <= 0
     # A discount below 1 would raise a negative value.
     is_free &= (mdp.complements == 0) | ((mdp.complements > 0) & (best[0] > 0))
     cap = jnp.where(is_free, best[0], jnp.inf), best[1]

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmdp._core.compiling import compiled
-from jaxmdp._core.tracing import are_known
+from jaxmdp._core.tracing import are_known, is_traced
 from jaxmdp.models.ends import Ends, dead_starts, may_lack_actions, pairs_entering, swept_ends
 from jaxmdp.models.mdp import MDP, Pruned
 from jaxmdp.models.operators import prepare_for_planning
 from jaxmdp.planning.bellman import backup
 from jaxmdp.planning.engine.choice import Choice
 from jaxmdp.planning.engine.controls import Controls
+from jaxmdp.planning.engine.failure import raise_on_dead_start
 from jaxmdp.planning.solution import Solution, Status
 
 
@@ -41,6 +42,15 @@ def around_dead_ends(
     return _restored(mdp, ends, solve(model, choice, controls), must_end or choice.policy is not None)
 
 
+def without_dead_ends(mdp: MDP, policy: Array | None) -> MDP:
+    """For what is measured from the start. A concrete start that cannot avoid a state without an action raises."""
+    if not may_lack_actions(mdp):
+        return mdp
+    if not is_traced((mdp, policy)):
+        raise_on_dead_start(mdp, policy)
+    return ended(mdp, Controls(), swept_ends(mdp, policy, False))[0]
+
+
 def ended(mdp: MDP, controls: Controls, ends: Ends) -> tuple[MDP, Controls]:
     """Idle and dead states become terminal, and risky actions forbidden.
 
@@ -58,7 +68,7 @@ def _ended(mdp: MDP, start: Array | None, ends: Ends) -> tuple[dict[str, Any], A
     allowed = (mdp.allowed & (ends.kept | (ends.dead | ~solvable)[:, None])) | (dead & ~mdp.allowed.any(1))[
         :, None
     ]
-    fields = {"terminal": terminal, "allowed": allowed, "dead": dead}
+    fields = {"terminal": terminal, "allowed": allowed, "dead": ~mdp.without_dead(~dead, False)}
     return fields, None if start is None else jnp.where(terminal, 0, start)
 
 

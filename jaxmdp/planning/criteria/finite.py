@@ -2,11 +2,11 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxmdp._core.batching import when
@@ -16,18 +16,20 @@ from jaxmdp._core.indexing import take
 from jaxmdp._core.reductions import magnitude
 from jaxmdp._core.xla import computed_once, maxima
 from jaxmdp.models.chain import average
+from jaxmdp.models.ends import are_starts
 from jaxmdp.models.mdp import MDP
-from jaxmdp.models.operators import backup_error, discounted, entering, reward_error
+from jaxmdp.models.operators import backup_error, discounted, entering, prepare_for_planning, reward_error
+from jaxmdp.models.policies import as_policy
 from jaxmdp.models.stages import Stages
 from jaxmdp.planning.bellman import backup
 from jaxmdp.planning.engine.choice import Choice
-from jaxmdp.planning.engine.controls import Controls, admit
+from jaxmdp.planning.engine.controls import Controls, judged
 from jaxmdp.planning.engine.failure import nan_unless, policy_if
-from jaxmdp.planning.engine.outcome import first_of
+from jaxmdp.planning.engine.outcome import LOOSE_BOUND, first_of
 from jaxmdp.planning.solution import Solution, Status
 
 # The values are as accurate either way. A bound for each state costs two more passes, so it is worked out only
-# where some first value is this many times smaller than the largest.
+# where some first value is this many times smaller than the largest, and one bound would be loose for it.
 _ONE_SIZE = 1000
 # Covers the products of roundings, which the account leaves out.
 _SLACK = 1.01
@@ -40,11 +42,31 @@ class _Stage(NamedTuple):
     choice: Choice
     later: Array
     refusal: Array
-    risky: Any = None  # the pairs that may lead to a value of -inf
+    risky: Any = None  # the pairs that are forbidden, or may lead to a value of -inf
     doomed: Any = None  # the states that cannot avoid them
+    lacks_actions: Any = False  # whether some state has none at all
 
 
-@functools.partial(compiled, static_argnames=("horizon", "keep_q_values", "forbids", "strict"))
+@dataclasses.dataclass(frozen=True)
+class _Problem:
+    stages: Stages
+    choice: Choice  # its policy and its temperature have an axis of stages
+    controls: Controls
+    forbids: bool  # whether a value may be -inf
+
+    def stage(self, index: Array, later: Array) -> _Stage:
+        mdp, policy, temperature = self.stages.at(index), self.choice.policy, self.choice.temperature
+        policy, valid = None if policy is None else take(policy, index), self.controls.valid
+        if self.stages.change and policy is not None:
+            policy, is_policy_valid = as_policy(mdp, policy)
+            valid = valid, is_policy_valid
+        choice = Choice(policy, take(temperature, index) if np.ndim(temperature) else temperature)
+        mdp, choice, controls = judged(mdp, choice, self.controls._replace(valid=valid))
+        stage = _Stage(mdp, choice, later, controls.refusal)
+        return _avoiding_ruin(stage) if self.forbids else stage
+
+
+@functools.partial(compiled, static_argnames=("horizon", "keep_q_values", "forbids"))
 def induct(
     stages: Stages,
     choice: Choice,
@@ -53,45 +75,46 @@ def induct(
     horizon: int,
     keep_q_values: bool,
     forbids: bool,
-    strict: bool,
 ) -> Solution:
-    """`forbids` says whether a final value may be `-inf`."""
-    final, indices = controls.start, jnp.arange(horizon, dtype=jnp.int32)
+    final, indices, first = controls.start, jnp.arange(horizon, dtype=jnp.int32), stages.outline
     assert final is not None
-    stage_at = _stage_maker(stages, choice, controls, forbids)
+    # A model that serves one backup is not worth putting in another form.
+    stages = stages if stages.change else Stages(prepare_for_planning(first))
+    problem = _Problem(stages, choice, controls, forbids)
 
     # Checkpointed, so that a derivative keeps one vector of values for each stage.
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def step(later: Array, index: Array) -> tuple[Array, Any]:
-        mdp, choice, later, refusal, risky, doomed = stage_at(index, later)
+        mdp, choice, later, refusal, risky, doomed, lacks_actions = problem.stage(index, later)
         q = computed_once(lambda: backup(mdp, later), mdp.rewards)
-        values = choice.values(mdp, q)
-        policies = choice.log_policy(mdp, q), None if choice.policy is not None else choice.act(mdp, q)
+        values, policy, log_policy = choice.decide(mdp, q)
         q_sizes, choice_error = choice.rounding(mdp, q, values)
         later_size, q_size = maxima(*lax.stop_gradient((jnp.abs(later), q_sizes)))
         error = backup_error(mdp, later_size, q_size) + choice_error * q_size + reward_error(mdp).max()
         if forbids:
             values, q = jnp.where(doomed, -jnp.inf, values), jnp.where(risky, -jnp.inf, q)
-        account = lax.stop_gradient((error, mdp.largest_discount, refusal))
-        return values, (values, q if keep_q_values else None, *policies, account)
+        account = lax.stop_gradient((error, mdp.largest_discount, refusal, lacks_actions))
+        return values, (values, q if keep_q_values else None, policy, log_policy, account)
 
-    values, q, log_policy, policy, (errors, discounts, refusals) = lax.scan(
-        step, final, indices, reverse=True
-    )[1]
-    values = jnp.concatenate([values, final[None]])
-    frozen = _stage_maker(*lax.stop_gradient((stages, choice)), controls, forbids)
-    bounds = _error_bounds(frozen, lax.stop_gradient(values), errors, discounts, stages.at(0).terminal)
-    refusal = refusals.max() if horizon else stage_at(indices.sum(dtype=jnp.int32), final, False).refusal
-    bound = magnitude(bounds)
-    status = first_of((refusal != Status.CONVERGED, refusal), (~jnp.isfinite(bound), Status.NOT_FINITE))
+    values, q, policy, log_policy, account = lax.scan(step, final, indices, reverse=True)[1]
+    (errors, discounts, refusals, lack_actions), values = account, jnp.concatenate([values, final[None]])
+    frozen = _Problem(*lax.stop_gradient((stages, choice)), controls, forbids)
+    bounds = _error_bounds(frozen, lax.stop_gradient(values), errors, discounts, first.terminal)
+    refusal = refusals.max() if horizon else judged(stages.at(0), Choice(), controls)[2].refusal
+    status = first_of(
+        (refusal != Status.CONVERGED, refusal),
+        (~jnp.isfinite(errors).all(), Status.NOT_FINITE),
+        (lack_actions.any() & (are_starts(first) & (values[0] == -jnp.inf)).any(), Status.NEVER_ENDS),
+    )
     usable = status == Status.CONVERGED
     values, q, log_policy = nan_unless(usable, (values, q, log_policy))
+    bounds = jnp.where(usable, bounds, jnp.inf)
     return Solution(
         values=values,
         q_values=q,
-        policy=policy_if(usable, policy if choice.policy is None else choice.policy),
-        error_bound=jnp.where(usable, bound, jnp.inf),
-        error_bounds=jnp.where(usable, bounds, jnp.inf),
+        policy=policy_if(usable, policy),
+        error_bound=magnitude(bounds),
+        error_bounds=bounds,
         converged=usable,
         status=status,
         iterations=jnp.int32(horizon),
@@ -100,32 +123,27 @@ def induct(
     )
 
 
-def _stage_maker(stages: Stages, choice: Choice, controls: Controls, forbids: bool) -> Callable[..., _Stage]:
-    fixed = None if stages.change else admit(stages.at(0), choice, controls)
-
-    def stage_at(index: Array, later: Array, acts: bool = True) -> _Stage:
-        mdp, admitted, judged = fixed or admit(stages.at(index), choice, controls)
-        policy = take(choice.policy, index) if acts and choice.policy is not None else None
-        stage = _Stage(mdp, Choice(policy, admitted.temperature), later, judged.refusal)
-        return _avoiding_ruin(stage) if forbids else stage
-
-    return stage_at
-
-
 def _avoiding_ruin(stage: _Stage) -> _Stage:
+    """A doomed state is solved as if it were not, which keeps its numbers finite."""
     mdp, policy, ruined = stage.mdp, stage.choice.policy, stage.later == -jnp.inf
-    frozen = lax.stop_gradient(mdp)
-    risky = when(ruined.any(), lambda _: entering(frozen, ruined), jnp.zeros_like(mdp.allowed))
-    if policy is None:
-        doomed = (risky | ~mdp.allowed).all(1)
-        mdp = dataclasses.replace(mdp, allowed=mdp.allowed & (~risky | doomed[:, None]))
-    else:
-        doomed = average(mdp, policy, risky.astype(mdp.dtype)) > 0
-    return stage._replace(mdp=mdp, later=jnp.where(ruined, 0, stage.later), risky=risky, doomed=doomed)
+    frozen, stuck = lax.stop_gradient(mdp), ~mdp.allowed.any(1)
+
+    def look_ahead(_: Any) -> tuple[Array, Array]:
+        risky = ~mdp.allowed | entering(frozen, ruined)
+        if policy is None:
+            return risky, risky.all(1)
+        return risky, stuck | (average(frozen, lax.stop_gradient(policy), risky.astype(mdp.dtype)) > 0)
+
+    risky, doomed = when(ruined.any(), look_ahead, (~mdp.allowed, stuck))
+    allowed = mdp.allowed if policy is not None else ~risky | (mdp.allowed & doomed[:, None])
+    mdp = dataclasses.replace(mdp, allowed=allowed | stuck[:, None])
+    return _Stage(
+        mdp, stage.choice, jnp.where(ruined, 0, stage.later), stage.refusal, risky, doomed, stuck.any()
+    )
 
 
 def _error_bounds(
-    stage_at: Callable[..., _Stage], values: Array, errors: Array, discounts: Array, terminal: Array
+    problem: _Problem, values: Array, errors: Array, discounts: Array, terminal: Array
 ) -> Array:
     """Each stage adds its rounding to the discounted error of the next. A value of `-inf` is exact."""
     sizes, roundoff = jnp.where(values == -jnp.inf, 0, jnp.abs(values)), unit_roundoff(values.dtype)
@@ -135,7 +153,7 @@ def _error_bounds(
         return (now := (1 + 4 * roundoff) * (_SLACK * stage[0] + stage[1] * later)), now
 
     def in_each_state(later_errors: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
-        mdp, choice, later, *_ = stage_at(*inputs)
+        mdp, choice, later, *_ = problem.stage(*inputs)
         q, inherited = backup(mdp, later), later_errors + 2 * backup_error(mdp, jnp.abs(later), 0.0)
         now = choice.values(mdp, q)
         # This backup may round differently from the one that made the values, so both roundings count.
@@ -151,8 +169,8 @@ def _error_bounds(
         return jnp.concatenate([lax.scan(in_each_state, last, inputs, reverse=True)[1], last[None]])
 
     shared = jnp.append(lax.scan(overall, last.max(), (errors, discounts), reverse=True)[1], last.max())
-    mixed = (~terminal & (values[0] > -jnp.inf) & (_ONE_SIZE * sizes[0] < size)).any() | (discounts > 1).any()
-    bounds = when(
-        jnp.isfinite(errors).all() & mixed, by_state, jnp.broadcast_to(shared[:, None], values.shape)
-    )
+    is_small = (_ONE_SIZE * sizes[0] < size) & (LOOSE_BOUND * sizes[0] < shared[0])
+    mixed = (~terminal & (values[0] > -jnp.inf) & is_small).any() | (discounts > 1).any()
+    bounds = jnp.broadcast_to(shared[:, None], values.shape)
+    bounds = when(jnp.isfinite(errors).all() & mixed, by_state, bounds) if len(errors) else bounds
     return jnp.where((values == -jnp.inf) & jnp.isfinite(bounds), 0, bounds)

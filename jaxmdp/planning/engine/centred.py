@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from jaxmdp._core.batching import batch_max
 from jaxmdp._core.floats import unit_roundoff
+from jaxmdp._core.reductions import magnitude
 from jaxmdp._core.xla import maxima
 from jaxmdp.models.mdp import MDP
 from jaxmdp.models.operators import backup_error, reward_error, without_rare_events
@@ -70,8 +71,10 @@ class Centred:
         q = lax.cond(
             batch_max(size != 0), lambda: backup(mdp, values), lambda: mask_forbidden(mdp, mdp.rewards)
         )
-        new = self.measure(iterate, values, size, q, skipped)
-        return new._replace(policy=self.choice.act(mdp, q)) if self.keeps_actions else new
+        if not self.keeps_actions:
+            return self.measure(iterate._replace(q=q), values, size, self.choice.values(mdp, q), skipped)
+        backed_up, policy, _ = self.choice.decide(mdp, q)
+        return self.measure(iterate._replace(q=q, policy=policy), values, size, backed_up, skipped)
 
     def centre(self, values: Array) -> tuple[Array, Array]:
         """The values around 0, if they are unpinned, and their size."""
@@ -91,13 +94,16 @@ class Centred:
         assembly = 10 * unit_roundoff(self.mdp.dtype) * (size + jnp.abs(gain) * self.horizon)
         return ROUND_UP * (self.mdp.largest_discount * spread + rounding) * self.horizon + assembly
 
-    def measure(self, old: Iterate, values: Array, size: Array, q: Array, skipped: Array | float) -> Iterate:
-        mdp, backed_up, roundoff = self.mdp, self.choice.values(self.mdp, q), unit_roundoff(self.mdp.dtype)
+    def measure(
+        self, old: Iterate, values: Array, size: Array, backed_up: Array, skipped: Array | float
+    ) -> Iterate:
+        """`old` already holds the new Q-values and policy."""
+        mdp, q, roundoff = self.mdp, old.q, unit_roundoff(self.mdp.dtype)
         change = backed_up - values
         if self.margin is not None:
             change += jnp.where(mdp.terminal, 0, self.margin)
         (gain, spread), (q_sizes, choice_error) = self._range(change), self.choice.rounding(mdp, q, backed_up)
-        (q_size,) = maxima(mdp.without_dead(q_sizes, 0))
+        q_size = magnitude(mdp.without_dead(q_sizes, 0))
         worst, others = (
             backup_error(mdp, size, q_size),
             choice_error * q_size + self.worst_reward_error + skipped,
@@ -118,7 +124,6 @@ class Centred:
         noise = rounding * jnp.minimum(self.horizon, 1e-3 / roundoff)
         return old._replace(
             values=values,
-            q=q,
             backed_up=backed_up,
             gain=gain,
             residual=mdp.without_dead(change - gain, 0),

@@ -22,7 +22,7 @@ class Choice:
     """Every `q` here is `-inf` where the action is forbidden."""
 
     policy: Array | None = None
-    temperature: Any = None
+    temperature: Any = None  # one number, or `[S]`
 
     @property
     def is_greedy(self) -> bool:
@@ -35,32 +35,25 @@ class Choice:
     def values(self, mdp: MDP, q: Array) -> Array:
         if self.policy is not None:
             values = average(mdp, self.policy, q) + self._entropy_bonus(self.policy)
-        elif self.temperature is None:
-            values = row_max(q)
         else:
-            peak, gaps = _gaps(mdp, q)
-            values = peak + self.temperature * self._log_normaliser(mdp, gaps)
+            values = row_max(q) if self.temperature is None else self._soft(mdp, q)[0]
         return jnp.where(mdp.terminal, 0, values) if mdp.episodic else values
 
+    def decide(self, mdp: MDP, q: Array) -> tuple[Array, Array, Array | None]:
+        """The values, the policy that earns them, and with a temperature its logarithm."""
+        if self.policy is None and self.temperature is not None:
+            values, policy, logarithms = self._soft(mdp, q)
+            return jnp.where(mdp.terminal, 0, values) if mdp.episodic else values, policy, logarithms
+        if self.policy is None or self.temperature is None:
+            return self.values(mdp, q), row_argmax(q) if self.policy is None else self.policy, None
+        chances = as_probabilities(mdp, self.policy)
+        logarithms = jnp.where(chances > 0, jnp.log(jnp.where(chances > 0, chances, 1)), -jnp.inf)
+        return self.values(mdp, q), self.policy, logarithms
+
     def act(self, mdp: MDP, q: Array) -> Array:
-        """The policy that earns `values`."""
         if self.policy is not None:
             return self.policy
-        if self.temperature is None:
-            return row_argmax(q)
-        _, gaps = _gaps(mdp, q)
-        weights = self._weights(mdp, gaps)
-        return weights / accurate_sum(weights)[:, None]
-
-    def log_policy(self, mdp: MDP, q: Array) -> Array | None:
-        if self.temperature is None:
-            return None
-        if self.policy is not None:
-            chances = as_probabilities(mdp, self.policy)
-            return jnp.where(chances > 0, jnp.log(jnp.where(chances > 0, chances, 1)), -jnp.inf)
-        _, gaps = _gaps(mdp, q)
-        logarithms = _divide(gaps, self.temperature) - self._log_normaliser(mdp, gaps)[:, None]
-        return jnp.where(mdp.allowed, logarithms, -jnp.inf)
+        return row_argmax(q) if self.temperature is None else self._soft(mdp, q)[1]
 
     def rounding(self, mdp: MDP, q: Array, values: Array) -> tuple[Array, float]:
         """The size of the Q-values that each of `values` depends on, and this step's rounding relative to it."""
@@ -72,13 +65,16 @@ class Choice:
             sizes += self.temperature * (1 + 2 * math.log(mdp.num_actions))
         return sizes, unit_roundoff(q.dtype) * (2 * sum_depth(mdp.num_actions) + 12)
 
-    def _weights(self, mdp: MDP, gaps: Array) -> Array:
+    def _soft(self, mdp: MDP, q: Array) -> tuple[Array, Array, Array]:
+        peak = row_max(lax.stop_gradient(q))
+        temperature = self.temperature[:, None] if jnp.ndim(self.temperature) else self.temperature
+        gaps = jnp.where(mdp.allowed, q - peak[:, None], 0)
         # Masking before the division keeps a tiny temperature's derivative free of 0 * inf.
-        counts = mdp.allowed & ~(gaps < _LOWEST_LOGIT * self.temperature)
-        return jnp.where(counts, jnp.exp(_divide(jnp.where(counts, gaps, 0), self.temperature)), 0)
-
-    def _log_normaliser(self, mdp: MDP, gaps: Array) -> Array:
-        return jnp.log(accurate_sum(self._weights(mdp, gaps)))
+        counts = mdp.allowed & ~(gaps < _LOWEST_LOGIT * temperature)
+        weights = jnp.where(counts, jnp.exp(_divide(jnp.where(counts, gaps, 0), temperature)), 0)
+        total = accurate_sum(weights)
+        logarithms = jnp.where(mdp.allowed, _divide(gaps, temperature) - jnp.log(total)[:, None], -jnp.inf)
+        return peak + self.temperature * jnp.log(total), weights / total[:, None], logarithms
 
     def _entropy_bonus(self, policy: Array) -> Array | float:
         if self.temperature is None or policy.ndim == 1:
@@ -96,11 +92,6 @@ _divide.defjvps(
     lambda tangent, result, gaps, temperature: tangent / temperature,
     lambda tangent, result, gaps, temperature: -result * (tangent / temperature),
 )
-
-
-def _gaps(mdp: MDP, q: Array) -> tuple[Array, Array]:
-    peak = row_max(lax.stop_gradient(q))
-    return peak, jnp.where(mdp.allowed, q - peak[:, None], 0)
 
 
 def as_probabilities(mdp: MDP, policy: Array) -> Array:

@@ -45,16 +45,21 @@ class Fine(NamedTuple):
     fault: Array  # a `Status`
 
 
+def rewards_and_worth(mdp: MDP, values: Array) -> tuple[Array, Array]:
+    """Counted as the values of their states, prizes leave every move free, and no reward that a value must cancel."""
+    return (mdp.rewards, values) if mdp.prizes is None else (jnp.zeros_like(mdp.rewards), values + mdp.prizes)
+
+
 def advantages(mdp: MDP, values: Array, remainder: Array) -> tuple[Array, Array]:
     """`Q - v` as `[S, A]`, and a bound on its rounding. `reward_error` comes on top."""
-    roundoff = unit_roundoff(mdp.dtype)
+    roundoff, (rewards, worth) = unit_roundoff(mdp.dtype), rewards_and_worth(mdp, values)
     # Two remainders are this share of a value, so a smaller difference from it goes unresolved.
-    change, distance = expect_change(mdp, values, remainder, 2 * roundoff)
+    change, distance = expect_change(mdp, worth, remainder, 2 * roundoff)
     forgone = mdp.complements * values[:, None]
     # Below this, a remainder would underflow.
     smallest = float(jnp.finfo(mdp.dtype).tiny) / roundoff
-    errors = backup_error(mdp, mdp.discounts * distance, jnp.abs(mdp.rewards) + jnp.abs(forgone)) + smallest
-    return jnp.where(mdp.allowed, mdp.rewards + mdp.discounts * change - forgone, -jnp.inf), errors
+    errors = backup_error(mdp, mdp.discounts * distance, jnp.abs(rewards) + jnp.abs(forgone)) + smallest
+    return jnp.where(mdp.allowed, rewards + mdp.discounts * change - forgone, -jnp.inf), errors
 
 
 @dataclasses.dataclass(frozen=True)

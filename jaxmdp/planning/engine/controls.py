@@ -2,15 +2,18 @@
 
 import dataclasses
 import math
+import numbers
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxmdp._core.inputs import as_count, as_number
+from jaxmdp._core.inputs import as_count, as_floats, as_number, require_shape
 from jaxmdp._core.tracing import is_traced, stand_in
 from jaxmdp.models.graph import undiscounted
+from jaxmdp.models.labels import Axis, by_label
 from jaxmdp.models.mdp import MDP
 from jaxmdp.models.operators import prepare_for_planning
 from jaxmdp.planning.bellman import as_values
@@ -65,19 +68,37 @@ def _is_positive(number: Any) -> Any:
     return (number > 0) & (number < math.inf)
 
 
-def as_temperature(temperature: Any) -> Any:
+def as_temperature(temperature: Any, mdp: MDP, horizon: int | None = None) -> Any:
+    """One number or `[S]`. With a horizon it is one number, `[H]` or `[H, S]`."""
     if temperature is None:
         return None
-    return as_number(temperature, "temperature", _is_positive, "positive and finite, or None")
+    expected, states = "positive and finite, or None", Axis("state", mdp.num_states, mdp.state_names)
+    if isinstance(temperature, numbers.Real):
+        return as_number(temperature, "temperature", _is_positive, expected)
+    given = as_floats(by_label(temperature, "temperature", states), "temperature")
+    shapes: dict[str, tuple[int, ...]] = {"[]": (), "[S]": (states.size,)}
+    if horizon is not None:
+        shapes |= {
+            "[H]": (horizon,),
+            "[H, S]": (horizon, states.size),
+            "[H, 1]": (horizon, 1),
+            "[1, S]": (1, states.size),
+        }
+        if given.shape == (horizon,) == (states.size,) and horizon > 1:
+            raise ValueError(
+                f"These {horizon:,} temperatures could be one for each stage, or one for each state. Pass "
+                "temperature[:, None] for the first, or temperature[None] for the second."
+            )
+    require_shape(given, "temperature", shapes)
+    if not is_traced(given) and not (is_sound := _is_positive(np.asarray(given))).all():
+        raise ValueError(f"temperature must be {expected}, not {np.asarray(given)[~is_sound][0]}.")
+    if horizon is None or not given.ndim or given.shape == (horizon,):
+        return given
+    return jnp.broadcast_to(given.reshape(-1, given.shape[-1]), (horizon, states.size))
 
 
-def admit(
-    mdp: MDP, choice: Choice, controls: Controls, undiscounted: bool | None = None
-) -> tuple[MDP, Choice, Controls]:
-    """Sets the refusal, and puts stand-ins in place of bad numbers so that the arithmetic stays finite.
-
-    With `undiscounted` False, a traced discount that turns out to be 1 is refused.
-    """
+def judged(mdp: MDP, choice: Choice, controls: Controls) -> tuple[MDP, Choice, Controls]:
+    """Sets the refusal that bad input earns, and puts stand-ins in its place so that the arithmetic stays finite."""
     valid, tol = jnp.array(jax.tree.leaves(controls.valid), bool).all(), controls.tol
     if tol is not None:
         valid, tol = valid & (tol > 0), jnp.asarray(tol, mdp.dtype)
@@ -85,19 +106,29 @@ def admit(
         valid &= controls.max_iterations >= 1
     if choice.temperature is not None:
         # In continuous time, entropy is earned at a rate, like the rewards.
-        temperature = jnp.asarray(choice.temperature, mdp.dtype) * (
-            1 if mdp.clock is None else mdp.clock.step_time
-        )
-        valid &= _is_positive(temperature)
+        step_time = 1 if mdp.clock is None else mdp.clock.step_time
+        temperature = jnp.asarray(choice.temperature, mdp.dtype) * step_time
+        valid &= _is_positive(temperature).all()
         choice = Choice(choice.policy, stand_in(temperature, _is_positive(temperature), 1))
-    solvable = (mdp.complement > 0) | (undiscounted is not False)
-    has_actions = mdp.allowed.any(1).all()
-    refusal = first_of(
-        (~mdp.valid, Status.INVALID_MODEL),
-        (~valid, Status.INVALID_ARGUMENT),
-        (~(solvable & has_actions), Status.NEVER_ENDS),
-    )
-    mdp = dataclasses.replace(
-        prepare_for_planning(mdp), discount=stand_in(mdp.discount, mdp.valid & solvable, 0.5)
-    )
+    refusal = first_of((~mdp.valid, Status.INVALID_MODEL), (~valid, Status.INVALID_ARGUMENT))
+    # Tied to the check of the rows, a backup would have to wait for it.
+    mdp = dataclasses.replace(mdp, discount=stand_in(mdp.discount, mdp.has_sound_discount, 0.5))
     return mdp, choice, controls._replace(tol=tol, refusal=refusal, done=jnp.int32(controls.done))
+
+
+def admit(
+    mdp: MDP, choice: Choice, controls: Controls, undiscounted: bool | None = None
+) -> tuple[MDP, Choice, Controls]:
+    """`judged`, for a solve without end. It also refuses a state that has no action.
+
+    With `undiscounted` False, a traced discount that turns out to be 1 is refused too.
+    """
+    mdp, choice, controls = judged(prepare_for_planning(mdp), choice, controls)
+    solvable = mdp.allowed.any(1).all()
+    if undiscounted is False:
+        solvable &= mdp.complement > 0
+        mdp = dataclasses.replace(mdp, discount=stand_in(mdp.discount, solvable, 0.5))
+    refusal = first_of(
+        (controls.refusal != Status.CONVERGED, controls.refusal), (~solvable, Status.NEVER_ENDS)
+    )
+    return mdp, choice, controls._replace(refusal=refusal)

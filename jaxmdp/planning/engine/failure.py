@@ -54,7 +54,9 @@ def raise_on_failure(solution: Solution, mdp: MDP, choice: Choice) -> None:
     if status == Status.CONVERGED:
         return
     if status == Status.NEVER_ENDS:
-        stuck = _why_it_never_ends(*lax.stop_gradient((mdp, choice)))
+        mdp, choice = lax.stop_gradient((mdp, choice))
+        raise_on_dead_start(mdp, choice.policy)
+        stuck = _why_it_never_ends(mdp, choice)
     bound = float(lax.stop_gradient(solution.error_bound))
     advice = _UNCERTIFIED if status == Status.PRECISION_LIMIT and bound == np.inf else _ADVICE[status]
     advice = advice.format(
@@ -65,6 +67,25 @@ def raise_on_failure(solution: Solution, mdp: MDP, choice: Choice) -> None:
         stuck=stuck,
     )
     raise SolveError(f"The solve failed with {status.name}. {advice}")
+
+
+def dead_start_advice(start: str, end: str) -> str:
+    return (
+        f"The solve failed with NEVER_ENDS. {start} is worth -inf, because it is, or cannot avoid, {end}. Without "
+        "initial, every state is a start: say where episodes do start, with mdp.replace(initial=...), and the other "
+        "states get their values. A terminal state is worth 0, so mark one only if an episode ends there at no cost."
+    )
+
+
+def raise_on_dead_start(mdp: MDP, policy: Array | None) -> None:
+    """If a starting state cannot avoid one that has no action."""
+    if (stuck := ~np.asarray(mdp.allowed).any(1)).any():
+        dead = np.asarray(dead_starts(mdp, swept_ends(mdp, policy, False)))
+        if dead.any():
+            start, end = (label("state", int(x.argmax()), mdp.state_names) for x in (dead, stuck))
+            raise SolveError(
+                dead_start_advice(f"The starting {start}", f"a state with no allowed action, such as {end}")
+            )
 
 
 def _why_it_never_ends(mdp: MDP, choice: Choice) -> str:

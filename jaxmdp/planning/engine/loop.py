@@ -115,9 +115,9 @@ def run(
         return lax.while_loop(goes_on, advance, (first, tally, tally.last_spread, jnp.int32(0)))[:2]
 
 
-def new_tally(mdp: MDP, iterations: Any, history: int = 0) -> Tally:
+def new_tally(mdp: MDP, iterations: Any, history: int = 0, is_slow: Any = False) -> Tally:
     rows = jnp.full((history, mdp.num_states), jnp.nan, mdp.dtype) if history else None
-    return Tally(jnp.int32(iterations), jnp.full((), jnp.inf, mdp.dtype), jnp.bool_(False), rows)
+    return Tally(jnp.int32(iterations), jnp.full((), jnp.inf, mdp.dtype), jnp.bool_(is_slow), rows)
 
 
 def default_max_iterations(mdp: MDP) -> Array:

@@ -82,8 +82,7 @@ Method = Sweeps | PolicyStep
 
 
 def _backup_in_sweeps(mdp: MDP, system: System) -> int:
-    # Afterstates share the dear part of a backup among all actions.
-    shared = mdp.storage.num_outcomes // hardware.BATCHED_GATHER if mdp.storage.form == "afterstates" else 0
+    shared = mdp.storage.shared_products // hardware.BATCHED_GATHER
     return 2 + (mdp.num_actions + shared) // (system.chain.num_actions + shared)
 
 

@@ -58,14 +58,14 @@ def _head_start(mdp: MDP, controls: Controls) -> Array:
 
 
 class _Nearby(Centred):
-    """Its iterates hold one Q-value for each state, and beside the policy, the longest move that led to it."""
+    """Its iterates hold no Q-values, and beside the policy, the longest move that led to it."""
 
     def first(self, values: Array) -> Iterate:
         mdp, policy = self.mdp, jnp.zeros(len(values), jnp.int32)
         stuck = ~(mdp.allowed[:, self._spaced].any(1)).all()
         policy = when(stuck, lambda _: mdp.allowed.argmax(1).astype(jnp.int32), policy)
         start = Iterate.start(mdp, self.choice, values)
-        return start._replace(q=values[:, None], policy=(policy, jnp.int32(mdp.num_actions)))
+        return start._replace(q=None, policy=(policy, jnp.int32(mdp.num_actions)))
 
     @property
     def _spaced(self) -> np.ndarray:
@@ -74,7 +74,7 @@ class _Nearby(Centred):
     def after(self, iterate: Iterate, correction: Array) -> Iterate:
         values, size = self.centre(iterate.values + correction)
         policy, q = self._search(values, *iterate.policy)
-        found = self.measure(iterate, values, size, q[:, None], 0.0)
+        found = self.measure(iterate, values, size, self.choice.values(self.mdp, q[:, None]), 0.0)
         return found._replace(policy=(policy, jnp.abs(policy - iterate.policy[0]).max()))
 
     def system(self, iterate: Iterate) -> System:

@@ -142,7 +142,7 @@ def differentiable_outcome(mdp: MDP, choice: Choice, controls: Controls, plan: P
 def as_solution(mdp: MDP, choice: Choice, outcome: Outcome, level: Array, strict: bool) -> Solution:
     """`level` is the constant that makes the outcome's values the user's."""
     usable, logits = outcome.is_usable(strict), outcome.q if outcome.decision is None else outcome.decision
-    log_policy = None if choice.temperature is None else choice.log_policy(mdp, mask_forbidden(mdp, logits))
+    log_policy = None if choice.temperature is None else choice.decide(mdp, mask_forbidden(mdp, logits))[2]
     values, q, log_policy = nan_unless(
         usable, (outcome.values + level, mask_forbidden(mdp, outcome.q) + level, log_policy)
     )

@@ -101,6 +101,7 @@ class _Book(NamedTuple):
     start: Iterate
     search: Search
     sides: tuple[Side, ...]  # of the last compensated turns, oldest first
+    is_slow: Array  # whether sweeps have proved so
 
 
 def solve(mdp: MDP, choice: Choice, controls: Controls, plan: Plan) -> Outcome:
@@ -167,7 +168,7 @@ def solve(mdp: MDP, choice: Choice, controls: Controls, plan: Plan) -> Outcome:
             backup,
             step,
             book.start._replace(q=first.q),
-            new_tally(mdp, done, history),
+            new_tally(mdp, done, history, book.is_slow),
             own_limit,
             own_patience,
         )
@@ -187,7 +188,7 @@ def solve(mdp: MDP, choice: Choice, controls: Controls, plan: Plan) -> Outcome:
                 )
                 start = refined if plain_turns == 1 else select(following == 0, refined, start)
                 following = jnp.where((following == 0) & ~batch_max(wanted), len(signs), following)
-            return _Book(following, start, new, book.sides)
+            return _Book(following, start, new, book.sides, tally.is_slow)
 
         def after_compensated() -> _Book:
             side, earlier = Side.of(choice, found, tally), book.sides[-1]
@@ -199,13 +200,17 @@ def solve(mdp: MDP, choice: Choice, controls: Controls, plan: Plan) -> Outcome:
             )
             start = blank_start._replace(values=values, policy=found.policy, gain=found.gain, fine=fine)
             return _Book(
-                turn + 1, start._replace(pending=wanted, spread=first.gain), search, (*book.sides[1:], side)
+                turn + 1,
+                start._replace(pending=wanted, spread=first.gain),
+                search,
+                (*book.sides[1:], side),
+                tally.is_slow,
             )
 
         return lax.cond(is_plain, after_plain, after_compensated) if signs else after_plain()
 
     sides = (Side.of(choice, first, new_tally(mdp, 0, history)),) * len(signs) if signs else ()
-    book = _Book(jnp.int32(-plain_turns), blank_start, blank, sides)
+    book = _Book(jnp.int32(-plain_turns), blank_start, blank, sides, first.stopped)
     book = lax.while_loop(lambda book: book.turn < len(signs), take_turn, book)
     outcome = book.search.outcome
     if not signs:

@@ -32,10 +32,13 @@ def solve_system(system: System, b: Array, goal: Goal, evaluation: Evaluation) -
         return factorise(system, start)
     if evaluation is not None:
         return (bicgstab if evaluation == "krylov" else sweep)(system, start, goal)
-    if chain.width == 1 and not system.lazy and not system.has_gain:
+    # Jumps add up the gain before they take it out, which only a chain too long to factorise must put up with.
+    if chain.width == 1 and not system.lazy and not (system.has_gain and len(b) <= SOMETIMES_DIRECT):
         return accelerate(Remedy(double, 4 * BLOCK), system, start, goal)
     if len(b) <= SOMETIMES_DIRECT:
-        return accelerate(Remedy(factorise, 8 + len(b) ** 2 // (100 * chain.width)), system, start, goal)
+        return accelerate(
+            Remedy(factorise, 8 * BLOCK + len(b) ** 2 // (100 * chain.width)), system, start, goal
+        )
     remedy = Remedy(_factorise_if_banded, 24 * BLOCK) if listed_entries(chain.storage) else None
     scratch = scratch_entries(chain.storage, (len(b), chain.num_actions), by_policy=False)
     return in_blocks(functools.partial(accelerate, remedy), scratch)(system, start, goal)

@@ -14,13 +14,11 @@ from typing import NamedTuple, TypeVar
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmdp._core import batching
 from jaxmdp._core.indexing import take
 from jaxmdp._core.pytrees import pytree, static
 from jaxmdp._core.reductions import magnitude
 from jaxmdp.models.chain import Chain, average, chain_of
 from jaxmdp.models.mdp import MDP
-from jaxmdp.models.storage.base import Storage
 
 T = TypeVar("T")
 
@@ -100,21 +98,11 @@ class System:
         """Close enough to steer by: it may skip a hundredth of the probability that the discount takes."""
         return self.skipping(jnp.minimum(self.complement / 100, MOST_SKIPPED))
 
-    def repeat(
-        self,
-        step: Callable[["System", T], T],
-        value: T,
-        count: Array | int,
-        done: Callable[[T], Array] | None = None,
-    ) -> T:
-        """`batching.repeat` of a sweep, on the shortest form of the chain that will do."""
-
-        def on(storage: Storage, value: T) -> T:
-            system = dataclasses.replace(self, chain=Chain(storage, self.chain.weights))
-            return batching.repeat(functools.partial(step, system), value, count, done)
-
+    def on_shortest(self, function: Callable[["System"], T]) -> T:
+        """`function` of this system, on the shortest form of the chain that will do."""
         index, storages = self.chain.storage.shortened()
-        return lax.switch(index, [functools.partial(on, storage) for storage in storages], value)
+        systems = (dataclasses.replace(self, chain=Chain(x, self.chain.weights)) for x in storages)
+        return lax.switch(index, [functools.partial(function, system) for system in systems])
 
     def size(self, z: Array) -> Array:
         """The norm that a step of the chain cannot increase."""

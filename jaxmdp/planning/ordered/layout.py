@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxmdp.models.listing import Listing, starts_of
+from jaxmdp.models.listing import Listing, postorder, starts_of
 
 # SciPy's depth-first search reads a row again after each child, so it is shown only this much of one.
 _SEARCHED = 32
@@ -32,11 +32,11 @@ def lay_out(
     """`live` flags the pairs, `exits` is 1 - their discount, and states with one label in `groups` share a place."""
     from scipy import sparse
 
-    (num_states, num_actions), labels = graph.shape, graph.components
+    (num_states, num_actions), labels = graph.shape, graph.sorted_components()
     order, nearer = graph.outwards(ends)
     order = np.concatenate([order, np.flatnonzero(nearer < 0)])
     order = order[graph.having(live)[order]]
-    order = _with_fewer_returns(graph, order[np.argsort(labels[order], kind="stable")])
+    order = _with_fewer_returns(graph, labels, order[np.argsort(labels[order], kind="stable")])
     places = np.full(num_states, -1, np.int32)
     if groups is None:
         places[order] = np.arange(len(order))
@@ -81,15 +81,13 @@ def lay_out(
     )
 
 
-def _with_fewer_returns(graph: Listing, order: np.ndarray) -> np.ndarray:
+def _with_fewer_returns(graph: Listing, labels: np.ndarray, order: np.ndarray) -> np.ndarray:
     """Outwards from the ends suits a maze. Where the only cycles are restarts, a depth-first order is far better.
 
     A move to a state that comes later costs a sweep each time that it is taken. So the second order replaces the
     first if it has under half as many.
     """
-    from scipy import sparse
-
-    labels, num_states = graph.components, graph.shape[0]
+    num_states = graph.shape[0]
     # Without chance, a shortest path never returns.
     if (graph.pairs[1:] != graph.pairs[:-1]).all():
         return order
@@ -112,38 +110,7 @@ def _with_fewer_returns(graph: Listing, order: np.ndarray) -> np.ndarray:
     members = np.flatnonzero(np.diff(starts))
     numbers = np.zeros(num_states, np.int32)
     numbers[members] = np.arange(len(members))
-    tables = (
-        np.ones(shown.sum()),
-        numbers.take(successors[shown]),
-        starts_of(numbers.take(states[shown]), len(members)),
-    )
-    finished = members[_postorder(sparse.csr_array(tables, (len(members),) * 2))]
+    finished = members[postorder(numbers.take(states[shown]), numbers.take(successors[shown]), len(members))]
     other = order.copy()
     other[np.diff(starts).take(order) > 0] = finished[np.argsort(labels[finished], kind="stable")]
     return other if 2 * returning(other) < returning(order) else order
-
-
-def _postorder(graph: Any) -> np.ndarray:
-    """The nodes in the order in which a depth-first search finishes them."""
-    from scipy import sparse
-    from scipy.sparse import csgraph
-
-    # A chain of further nodes starts a search from each node in turn.
-    size = graph.shape[0]
-    nodes = np.arange(size, dtype=np.int32)
-    edges = np.concatenate(
-        [graph.indices, np.stack([nodes, size + np.minimum(nodes + 1, size - 1)], 1).ravel()]
-    )
-    tables = np.ones(len(edges)), edges, np.concatenate([graph.indptr, graph.nnz + 2 * (nodes + 1)])
-    found, parents = csgraph.depth_first_order(sparse.csr_array(tables, (2 * size,) * 2), size)
-    # Searching the tree again, last child first, finds its nodes in the reverse of that order.
-    found, numbers = found[::-1], np.zeros(2 * size, np.int32)
-    numbers[found] = np.arange(2 * size)
-    tables = (
-        np.ones(2 * size - 1),
-        numbers.take(parents.take(found[:-1])),
-        np.append(np.arange(2 * size), 2 * size - 1),
-    )
-    tree = sparse.csc_array(tables, (2 * size,) * 2).tocsr()
-    finished = found.take(csgraph.depth_first_order(tree, 2 * size - 1, return_predecessors=False))[::-1]
-    return finished[finished < size]
