@@ -76,7 +76,7 @@ class Average(Undiscounted):
             high, low = mdp.without_dead(lowest > middle, False), mdp.without_dead(highest < middle, False)
             escapes, falls = (
                 can_reach(mdp, choice.policy, ~low),
-                can_reach(mdp, choice.following(new.policy).policy, ~high),
+                can_reach(mdp, choice.policy_or(new.policy), ~high),
             )
             return (low & ~escapes).any() & (high & ~falls).any()
 

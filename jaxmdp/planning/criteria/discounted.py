@@ -99,10 +99,13 @@ class Criterion:
     def plain_turns(self, tol: Array | None) -> int:
         return 1
 
-    def search_limit(self, mdp: MDP, choice: Choice, method: Method, limit: Array) -> Array:
-        return limit
+    def search_start(
+        self, mdp: MDP, choice: Choice, method: Method, start: Iterate, is_given: bool
+    ) -> tuple[Iterate, Array | bool]:
+        """It also says whether a search is worth making. `is_given` says that the user chose the values."""
+        return start, True
 
-    def search_patience(self, mdp: MDP, method: Method, usual: Patience, is_margin: Any) -> Patience:
+    def patience(self, mdp: MDP, method: Method, usual: Patience, is_plain: Any, is_margin: Any) -> Patience:
         return usual
 
     def searched(self, plain: Centred, found: Iterate, tally: Tally) -> Search:

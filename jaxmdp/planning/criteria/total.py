@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmdp._core.batching import select, when
+from jaxmdp._core.indexing import pick
 from jaxmdp._core.reductions import magnitude, row_max
 from jaxmdp.models.graph import can_end, ending_policy
 from jaxmdp.models.mdp import MDP
@@ -22,7 +23,7 @@ from jaxmdp.planning.criteria.undiscounted import Undiscounted
 from jaxmdp.planning.engine.centred import ROUND_UP, Centred
 from jaxmdp.planning.engine.choice import Choice, as_probabilities
 from jaxmdp.planning.engine.loop import Iterate, Tally
-from jaxmdp.planning.engine.methods import Method, PolicyStep
+from jaxmdp.planning.engine.methods import Method, PolicyStep, Sweeps
 from jaxmdp.planning.engine.outcome import UNREFINED, Outcome, first_of
 from jaxmdp.planning.solution import Status
 
@@ -30,6 +31,8 @@ from jaxmdp.planning.solution import Status
 _GUESSED_STEPS = 200
 # The margin, in units of the search's residual and rounding. The larger it is, the less its own rounding counts.
 _MARGIN = 32
+# How far the first policy's residual is worth lowering.
+_FIRST_REDUCTION = 1e-3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,14 +51,29 @@ class Total(Undiscounted):
         """Without a `tol`, rounding is the aim, so the refinement always follows."""
         return 1 if tol is None else 4
 
-    def search_limit(self, mdp: MDP, choice: Choice, method: Method, limit: Array) -> Array:
-        """A policy that never ends is too dear to evaluate in full."""
+    def search_start(
+        self, mdp: MDP, choice: Choice, method: Method, start: Iterate, is_given: bool
+    ) -> tuple[Iterate, Array | bool]:
+        # A policy that never ends is too dear to evaluate in full.
         if choice.policy is not None:
-            return jnp.where(can_end(mdp, choice.policy).all(), limit, 0)
-        return (
-            jnp.where(mdp.complement > 0, limit, 0)
-            if isinstance(method, PolicyStep) and not method.partial
-            else limit
+            return start, can_end(mdp, choice.policy).all()
+        if isinstance(method, PolicyStep) and not method.partial:
+            return start, mdp.complement > 0
+        if is_given or isinstance(method, Sweeps):
+            return start, True
+
+        def from_a_policy_that_ends(_: Any) -> tuple[Iterate, Array]:
+            """The first greedy policies of a maze would go round in circles, and improve by one state at a time."""
+            policy, ends = ending_policy(mdp, mdp.allowed)
+            earned = jnp.where(mdp.terminal, 0, pick(mdp.rewards, policy))
+            policy, spread = policy if choice.is_greedy else as_probabilities(mdp, policy), magnitude(earned)
+            fields: Any = {"residual": earned, "spread": spread, "target": spread * _FIRST_REDUCTION}
+            return start._replace(policy=policy, pending=~ends.all() | (spread == 0), **fields), ends.all()
+
+        return when(
+            mdp.complement == 0 if self.may_discount else True,
+            from_a_policy_that_ends,
+            (start, jnp.bool_(True)),
         )
 
     def searched(self, plain: Centred, found: Iterate, tally: Tally) -> Search:

@@ -12,7 +12,7 @@ from jaxmdp.planning.criteria.discounted import Criterion
 from jaxmdp.planning.engine.loop import Patience
 from jaxmdp.planning.engine.methods import Method, Sweeps
 
-# The share by which a search must lower its spread, and the steps that it has for that. A margin has fewer.
+# The share by which a search must lower its spread, and the steps that it has for that. A margin turn has fewer.
 _GAIN, _STEPS, _MARGIN_STEPS = 0.1, 8, 2
 
 
@@ -24,6 +24,8 @@ class Undiscounted(Criterion):
     def has_rare_exits(self, mdp: MDP) -> bool:
         return True
 
-    def search_patience(self, mdp: MDP, method: Method, usual: Patience, is_margin: Any) -> Patience:
-        steps = jnp.where(is_margin, _MARGIN_STEPS, usual.steps if isinstance(method, Sweeps) else _STEPS)
-        return select(mdp.complement > 0, usual, Patience(_GAIN, steps.astype(jnp.int32)))
+    def patience(self, mdp: MDP, method: Method, usual: Patience, is_plain: Any, is_margin: Any) -> Patience:
+        steps = usual.steps if isinstance(method, Sweeps) else _STEPS
+        hasty = _GAIN, jnp.where(is_margin, _MARGIN_STEPS, steps).astype(jnp.int32)
+        gain, steps = select(is_plain & (mdp.complement == 0), hasty, (usual.gain, usual.steps))
+        return usual._replace(gain=gain, steps=steps)

@@ -28,9 +28,8 @@ class Choice:
     def is_greedy(self) -> bool:
         return self.policy is None and self.temperature is None
 
-    def following(self, policy: Array | None) -> "Choice":
-        """The choice that keeps to its own policy, or else to this one."""
-        return self if self.policy is not None else Choice(policy, self.temperature)
+    def policy_or(self, found: Array) -> Array:
+        return found if self.policy is None else self.policy
 
     def values(self, mdp: MDP, q: Array) -> Array:
         if self.policy is not None:

@@ -44,6 +44,13 @@ class Fine(NamedTuple):
     damping: Array  # of the next linear system
     fault: Array  # a `Status`
 
+    @classmethod
+    def start(cls, mdp: MDP, damping: Array | None) -> "Fine":
+        zero, zeros = jnp.zeros((), mdp.dtype), jnp.zeros(mdp.num_states, mdp.dtype)
+        return cls(
+            zeros, zeros + 1, jnp.int32(0), zero, zero, zero if damping is None else damping, first_of()
+        )
+
 
 def rewards_and_worth(mdp: MDP, values: Array) -> tuple[Array, Array]:
     """Counted as the values of their states, prizes leave every move free, and no reward that a value must cancel."""
@@ -80,7 +87,7 @@ class Compensated:
         if self.has_gain:
             # Any constant may be taken out. This one keeps the values small where the rewards are.
             anchor = mdp.without_dead(
-                average(mdp, self.choice.following(old.policy).policy, jnp.abs(mdp.rewards)), jnp.inf
+                average(mdp, self.choice.policy_or(old.policy), jnp.abs(mdp.rewards)), jnp.inf
             ).argmin()
             values, remainder = add(values, remainder, jnp.where(mdp.is_unpinned, -values[anchor], 0))
         # Otherwise a value of exactly 0 would be approached a few digits a step, down to underflow.
@@ -164,8 +171,9 @@ class Compensated:
         return iterate, ((gains > 0) & (gains <= noise)).any()
 
     def _measure(self, iterate: Iterate, errors: Array, postponed: Array) -> tuple[Iterate, Array]:
-        mdp, q, following = self.mdp, iterate.q, self.choice.following(iterate.policy)
-        backed_up, rounding = following.values(mdp, q), average(mdp, following.policy, errors)
+        policy = self.choice.policy_or(iterate.policy)
+        mdp, q, following = self.mdp, iterate.q, Choice(policy, self.choice.temperature)
+        backed_up, rounding = following.values(mdp, q), average(mdp, policy, errors)
         q_sizes, choice_error = following.rounding(mdp, q, backed_up)
         if choice_error:
             mixing = jnp.where(mdp.terminal, 0, choice_error * q_sizes)

@@ -76,6 +76,7 @@ class Patience(NamedTuple):
 
     gain: Any
     steps: Any
+    stops_if_slow: bool = False  # whether it also stops once sweeps have proved slow
 
     @classmethod
     def of(cls, mdp: MDP) -> "Patience":
@@ -95,6 +96,7 @@ def run(
     def goes_on(carry: tuple[Iterate, Tally, Array, Array]) -> Array:
         iterate, tally = carry[:2]
         is_open = ~iterate.settled & ~iterate.stopped & jnp.isfinite(iterate.spread)
+        is_open = is_open & ~tally.is_slow if patience.stops_if_slow else is_open
         return iterate.pending | (is_open & (tally.iterations < limit))
 
     def advance(carry: tuple[Iterate, Tally, Array, Array]) -> tuple[Iterate, Tally, Array, Array]:

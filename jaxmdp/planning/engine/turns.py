@@ -10,7 +10,8 @@ docs/internals.md has the proofs.
 """
 
 import dataclasses
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -27,7 +28,9 @@ from jaxmdp.planning.engine.controls import Controls
 from jaxmdp.planning.engine.loop import Iterate, Patience, Tally, default_max_iterations, new_tally, run
 from jaxmdp.planning.engine.methods import Method, Sweeps, finishing
 from jaxmdp.planning.engine.outcome import UNREFINED, Outcome
+from jaxmdp.planning.linear.choose import may_factorise_band
 from jaxmdp.planning.linear.system import System
+from jaxmdp.planning.solution import Status
 
 # The smallest states may need every digit of a float's range, which is up to this many times its precision.
 _RANGE_IN_PRECISIONS = 20
@@ -42,7 +45,7 @@ class Plan:
     method: Method
     criterion: Criterion
     history: int = 0
-    # Without the compensated turns, a model that needs them gets the status `UNREFINED`.
+    # Without the compensated turns and the band's factorisation, a model that needs them gets the status `UNREFINED`.
     refines: bool = True
 
     @property
@@ -69,18 +72,16 @@ class TurnBackup:
         return self.plain.choice
 
     def system(self, iterate: Iterate) -> System:
-        criterion, deflated = self.criterion, self.plain.unpinned
+        criterion, deflated, refines = self.criterion, self.plain.unpinned, self.compensated is not None
         # Deflation passes each state's rounding to all the others.
         deflated = deflated if criterion.has_gain or deflated is False else deflated & self.is_plain
-        system, damping = (
-            System.of(self.mdp, self.choice.following(iterate.policy).policy, deflated),
-            criterion.damping(self.mdp),
+        system = System.of(self.mdp, self.choice.policy_or(iterate.policy), deflated)
+        if (damping := criterion.damping(self.mdp)) is not None:
+            system = system.damped(iterate.fine.damping if refines else damping)
+        careful = jnp.logical_not(self.is_plain) if refines and criterion.has_rare_exits(self.mdp) else None
+        return dataclasses.replace(
+            system, careful=careful, has_gain=criterion.has_gain, skips_band=not refines
         )
-        if damping is not None:
-            system = system.damped(damping if iterate.fine is None else iterate.fine.damping)
-        has_rare_exits = self.compensated is not None and criterion.has_rare_exits(self.mdp)
-        careful = jnp.logical_not(self.is_plain) if has_rare_exits else None
-        return dataclasses.replace(system, careful=careful, has_gain=criterion.has_gain)
 
     def after(self, iterate: Iterate, correction: Array) -> Iterate:
         if (compensated := self.compensated) is None:
@@ -105,120 +106,143 @@ class _Book(NamedTuple):
 
 
 def solve(mdp: MDP, choice: Choice, controls: Controls, plan: Plan) -> Outcome:
-    criterion, method, tol = plan.criterion, plan.method, controls.tol
-    limit, patience = controls.limit(default_max_iterations(mdp)), Patience.of(mdp)
-    search_limit = criterion.search_limit(mdp, choice, method, limit) if plan.searches else jnp.int32(0)
-    plain_turns, signs = criterion.plain_turns(tol), criterion.sides(choice) if plan.refines else ()
-    horizon, keeps_actions = criterion.horizon(mdp), not isinstance(method, Sweeps) or plain_turns > 1
-    plain = Centred.of(mdp, choice, tol, horizon, criterion.is_unpinned(mdp), keeps_actions)
-    first = Iterate.start(mdp, choice, controls.start_or_zeros(mdp))
-    if plain_turns == 1 and not signs:
-        hasty = criterion.search_patience(mdp, method, patience, False)
-        found = run(
-            TurnBackup(criterion, plain), method, first, new_tally(mdp, controls.done), search_limit, hasty
-        )
-        return criterion.searched(plain, *found).outcome
-
-    blank = Search.blank(first, choice, horizon, controls.done)
-    if signs:
-        damping, zero, zeros = criterion.damping(mdp), first.gain, first.residual
-        fine = Fine(
-            zeros, zeros + 1, jnp.int32(0), zero, zero, zero if damping is None else damping, jnp.int32(0)
-        )
-        first = first._replace(fine=fine)
-        # No event is skipped, but an event model may keep what it would compute again and again.
-        whole, floor = without_rare_events(mdp, 0.0), criterion.floor(mdp, tol)
-    blank_start = first._replace(q=None)
-    history = 0 if plan.searches else plan.history
-    most = controls.limit(_RANGE_IN_PRECISIONS * default_max_iterations(mdp))
-
-    def take_turn(book: _Book) -> _Book:
-        turn, search = book.turn, book.search
-        is_plain, is_margin = turn < 0, plain_turns > 1 and (turn < 0) & (turn % 2 == 1)
-        is_search = is_plain & jnp.logical_not(is_margin)
-        margin = jnp.where(is_margin, search.margin, 0) if plain_turns > 1 else None
-        backup = TurnBackup(criterion, dataclasses.replace(plain, horizon=search.horizon, margin=margin))
-        if signs:
-            side = take(jnp.array(signs, mdp.dtype), jnp.maximum(turn, 0))
-            compensated = Compensated(
-                whole, choice, criterion.has_gain, criterion.must_end, floor, side, turn != 1
-            )
-            backup = dataclasses.replace(backup, compensated=compensated, is_plain=is_plain)
-
-        def step(backup: TurnBackup, *arguments: Array) -> tuple[Array, Tally]:
-            if finishing(method) == method:
-                return method(backup, *arguments)
-            return lax.cond(
-                is_search, lambda: method(backup, *arguments), lambda: finishing(method)(backup, *arguments)
-            )
-
-        # Only the search and the first compensated turn count as iterations, and each has a limit of its own.
-        done = lax.select(is_search | (turn == 0), search.outcome.iterations, jnp.int32(0))
-        extra = (
-            done
-            + jnp.minimum(most, MAX_INT32 - _EXTRA_ITERATIONS - done)
-            + jnp.where(turn == 0, 0, _EXTRA_ITERATIONS)
-        )
-        own_limit = lax.select(is_search, search_limit, lax.select(limit > 0, extra, limit))
-        if plain_turns > 1:
-            own_limit = jnp.where(is_margin & (search.margin == 0), 0, own_limit)
-        hasty = criterion.search_patience(mdp, method, patience, is_margin)
-        own_patience = hasty if hasty is patience else select(is_plain, hasty, patience)
-        found, tally = run(
-            backup,
-            step,
-            book.start._replace(q=first.q),
-            new_tally(mdp, done, history, book.is_slow),
-            own_limit,
-            own_patience,
-        )
-
-        def after_plain() -> _Book:
-            new, goes_on = criterion.after_plain(backup.plain, search, found, tally, is_margin)
-            following = (
-                turn + 1 if plain_turns == 1 else lax.select(batch_max(goes_on), turn + 1, jnp.int32(0))
-            )
-            if not plan.searches:
-                new = new._replace(outcome=new.outcome._replace(status=jnp.int32(UNREFINED)))
-            start = blank_start._replace(values=new.values)
-            if signs:
-                wanted = (following == 0) & (new.outcome.status == UNREFINED) & (limit > 0)
-                refined = criterion.refinement_start(
-                    mdp, choice, new, start._replace(pending=wanted, spread=first.gain)
-                )
-                start = refined if plain_turns == 1 else select(following == 0, refined, start)
-                following = jnp.where((following == 0) & ~batch_max(wanted), len(signs), following)
-            return _Book(following, start, new, book.sides, tally.is_slow)
-
-        def after_compensated() -> _Book:
-            side, earlier = Side.of(choice, found, tally), book.sides[-1]
-            wanted = book.start.pending & criterion.needs_next_side(mdp, choice, tol, side, turn)
-            mirrored = side.mirrored(earlier) if signs[1] == 0 else earlier.mirrored(side)
-            values, remainder = select(wanted & (turn == 1), mirrored, side[:2])
-            fine = found.fine._replace(
-                remainder=remainder, reluctance=first.fine.reluctance, setbacks=jnp.int32(0)
-            )
-            start = blank_start._replace(values=values, policy=found.policy, gain=found.gain, fine=fine)
-            return _Book(
-                turn + 1,
-                start._replace(pending=wanted, spread=first.gain),
-                search,
-                (*book.sides[1:], side),
-                tally.is_slow,
-            )
-
-        return lax.cond(is_plain, after_plain, after_compensated) if signs else after_plain()
-
-    sides = (Side.of(choice, first, new_tally(mdp, 0, history)),) * len(signs) if signs else ()
-    book = _Book(jnp.int32(-plain_turns), blank_start, blank, sides, first.stopped)
-    book = lax.while_loop(lambda book: book.turn < len(signs), take_turn, book)
+    turns = _Turns(mdp, choice, controls, plan)
+    if turns.num_plain + len(turns.signs) == 1:
+        book = turns.take(turns.first_book())
+    else:
+        book = lax.while_loop(lambda book: book.turn < len(turns.signs), turns.take, turns.first_book())
     outcome = book.search.outcome
-    if not signs:
+    if turns.stops_if_slow:
+        is_cut_short = book.is_slow & (outcome.status != Status.CONVERGED)
+        return outcome._replace(status=jnp.where(is_cut_short, UNREFINED, outcome.status))
+    if not plan.refines:
         return outcome
-    if history:
-        outcome = outcome._replace(history=book.sides[0].history)
     return when(
         outcome.status == UNREFINED,
-        lambda _: criterion.conclude(whole, choice, tol, book.sides, limit),
-        outcome,
+        lambda _: plan.criterion.conclude(turns.whole, choice, controls.tol, book.sides, turns.limit),
+        outcome._replace(history=book.sides[0].history),
     )
+
+
+class _Turns:
+    def __init__(self, mdp: MDP, choice: Choice, controls: Controls, plan: Plan) -> None:
+        criterion, method, tol = plan.criterion, plan.method, controls.tol
+        self.mdp, self.choice, self.controls, self.plan = mdp, choice, controls, plan
+        self.num_plain, self.signs = (
+            criterion.plain_turns(tol),
+            criterion.sides(choice) if plan.refines else (),
+        )
+        self.history = 0 if plan.searches else plan.history
+        self.stops_if_slow = not plan.refines and may_factorise_band(mdp.storage, mdp.num_states)
+
+        self.limit = controls.limit(default_max_iterations(mdp))
+        keeps_actions = not isinstance(method, Sweeps) or self.num_plain > 1
+        self.plain = Centred.of(
+            mdp, choice, tol, criterion.horizon(mdp), criterion.is_unpinned(mdp), keeps_actions
+        )
+        self.first = Iterate.start(mdp, choice, controls.start_or_zeros(mdp))
+        if plan.refines:
+            self.first = self.first._replace(fine=Fine.start(mdp, criterion.damping(mdp)))
+            # No event is skipped, but an event model may keep what it would compute again and again.
+            self.whole, self.floor = without_rare_events(mdp, 0.0), criterion.floor(mdp, tol)
+
+        first = self.first._replace(q=None)
+        self.search_start, is_worthwhile = criterion.search_start(
+            mdp, choice, method, first, controls.start is not None
+        )
+        self.search_limit = jnp.where(plan.searches and is_worthwhile, self.limit, 0)
+
+    def _start(self, **fields: Any) -> Iterate:
+        """Between turns, an iterate holds no table. One that is not pending counts as settled."""
+        return self.first._replace(q=None, spread=self.first.target, **fields)
+
+    def first_book(self) -> _Book:
+        search = Search.blank(self.first, self.choice, self.plain.horizon, self.controls.done)
+        tally = new_tally(self.mdp, 0, self.history)
+        sides = tuple(Side.of(self.choice, self.first, tally) for _ in self.signs)
+        start = self.search_start._replace(pending=self.search_start.pending | (self.search_limit == 0))
+        return _Book(jnp.int32(-self.num_plain), start, search, sides, tally.is_slow)
+
+    def take(self, book: _Book) -> _Book:
+        mdp, criterion, method, turn = self.mdp, self.plan.criterion, self.plan.method, book.turn
+        is_plain: Any = turn < 0 if self.signs else True
+        is_margin: Any = self.num_plain > 1 and is_plain & (turn % 2 == 1)
+        is_search: Any = is_plain if is_margin is False else is_plain & ~is_margin
+        margin = None if is_margin is False else jnp.where(is_margin, book.search.margin, 0)
+        plain = dataclasses.replace(self.plain, horizon=book.search.horizon, margin=margin)
+        backup = TurnBackup(criterion, plain, self._compensated(turn) if self.signs else None, is_plain)
+
+        def step(*arguments: Any) -> tuple[Array, Tally]:
+            if is_search is True or finishing(method) == method:
+                return method(*arguments)
+            return lax.cond(is_search, lambda: method(*arguments), lambda: finishing(method)(*arguments))
+
+        done, limit = self._counts(book, is_search, is_margin)
+        usual = Patience.of(mdp)._replace(stops_if_slow=self.stops_if_slow)
+        patience = criterion.patience(mdp, method, usual, is_plain, is_margin)
+        start = book.start._replace(
+            q=self.first.q, spread=jnp.where(book.start.pending, jnp.inf, book.start.spread)
+        )
+        found, tally = run(
+            backup, step, start, new_tally(mdp, done, self.history, book.is_slow), limit, patience
+        )
+        book = book._replace(is_slow=tally.is_slow)
+        after_plain = functools.partial(self._after_plain, plain, is_margin, book, found, tally)
+        if not self.signs:
+            return after_plain()
+        return lax.cond(is_plain, after_plain, functools.partial(self._after_compensated, book, found, tally))
+
+    def _compensated(self, turn: Array) -> Compensated:
+        criterion, side = (
+            self.plan.criterion,
+            take(jnp.array(self.signs, self.mdp.dtype), jnp.maximum(turn, 0)),
+        )
+        return Compensated(
+            self.whole, self.choice, criterion.has_gain, criterion.must_end, self.floor, side, turn != 1
+        )
+
+    def _counts(self, book: _Book, is_search: Any, is_margin: Any) -> tuple[Array, Array]:
+        """A turn's first and last iteration. Only a search and the first compensated turn count in the answer."""
+        done = book.search.outcome.iterations
+        if is_search is True:
+            return done, self.search_limit
+        done = lax.select(is_search | (book.turn == 0), done, jnp.int32(0))
+        most = self.controls.limit(_RANGE_IN_PRECISIONS * default_max_iterations(self.mdp))
+        most = jnp.minimum(most, MAX_INT32 - _EXTRA_ITERATIONS - done) + jnp.where(
+            book.turn == 0, 0, _EXTRA_ITERATIONS
+        )
+        is_wanted = (self.limit > 0) & ~(is_margin & (book.search.margin == 0))
+        return done, lax.select(is_search, self.search_limit, jnp.where(is_wanted, done + most, 0))
+
+    def _after_plain(
+        self, plain: Centred, is_margin: Any, book: _Book, found: Iterate, tally: Tally
+    ) -> _Book:
+        criterion, turn = self.plan.criterion, book.turn + 1
+        search, goes_on = criterion.after_plain(plain, book.search, found, tally, is_margin)
+        if self.num_plain > 1:
+            turn = lax.select(batch_max(goes_on), turn, jnp.int32(0))
+        if not self.plan.searches:
+            search = search._replace(outcome=search.outcome._replace(status=jnp.int32(UNREFINED)))
+        start = self._start(values=search.values)
+        if self.signs:
+            wanted = (turn == 0) & (search.outcome.status == UNREFINED) & (self.limit > 0)
+            refined = criterion.refinement_start(
+                self.mdp, self.choice, search, start._replace(pending=wanted)
+            )
+            start = refined if self.num_plain == 1 else select(turn == 0, refined, start)
+            turn = jnp.where((turn == 0) & ~batch_max(wanted), len(self.signs), turn)
+        return book._replace(turn=turn, start=start, search=search)
+
+    def _after_compensated(self, book: _Book, found: Iterate, tally: Tally) -> _Book:
+        side, earlier = Side.of(self.choice, found, tally), book.sides[-1]
+        wanted = book.start.pending & self.plan.criterion.needs_next_side(
+            self.mdp, self.choice, self.controls.tol, side, book.turn
+        )
+        # The second turn goes on from the first. The third starts from the mirror image of the lower bound.
+        mirrored = side.mirrored(earlier) if self.signs[1] == 0 else earlier.mirrored(side)
+        values, remainder = select(wanted & (book.turn == 1), mirrored, (side.values, side.remainder))
+        fine = found.fine._replace(
+            remainder=remainder, reluctance=self.first.fine.reluctance, setbacks=jnp.int32(0)
+        )
+        start = self._start(values=values, policy=found.policy, gain=found.gain, fine=fine, pending=wanted)
+        return book._replace(turn=book.turn + 1, start=start, sides=(*book.sides[1:], side))

@@ -9,6 +9,7 @@ from jax import Array
 from jaxmdp._core.batching import in_blocks, when
 from jaxmdp.models.listing import listed_entries
 from jaxmdp.models.operators import scratch_entries
+from jaxmdp.models.storage.base import Storage
 from jaxmdp.planning.linear import band
 from jaxmdp.planning.linear.anderson import BLOCK, Remedy, accelerate
 from jaxmdp.planning.linear.direct import ALWAYS_DIRECT, SOMETIMES_DIRECT, factorise
@@ -25,6 +26,10 @@ def is_direct(num_states: int, evaluation: Evaluation) -> bool:
     return evaluation == "direct" or (evaluation is None and num_states <= ALWAYS_DIRECT)
 
 
+def may_factorise_band(storage: Storage, num_states: int) -> bool:
+    return num_states > SOMETIMES_DIRECT and listed_entries(storage) > 0
+
+
 def solve_system(system: System, b: Array, goal: Goal, evaluation: Evaluation) -> Attempt:
     """Approximate: the caller measures the true residual, and solves again for what is left."""
     start, chain = Attempt(jnp.zeros_like(b), b, jnp.int32(0)), system.chain
@@ -39,12 +44,13 @@ def solve_system(system: System, b: Array, goal: Goal, evaluation: Evaluation) -
         return accelerate(
             Remedy(factorise, 8 * BLOCK + len(b) ** 2 // (100 * chain.width)), system, start, goal
         )
-    remedy = Remedy(_factorise_if_banded, 24 * BLOCK) if listed_entries(chain.storage) else None
+    remedy = Remedy(_factorise_if_banded, 24 * BLOCK) if may_factorise_band(chain.storage, len(b)) else None
     scratch = scratch_entries(chain.storage, (len(b), chain.num_actions), by_policy=False)
     return in_blocks(functools.partial(accelerate, remedy), scratch)(system, start, goal)
 
 
 def _factorise_if_banded(system: System, attempt: Attempt) -> Attempt:
-    return when(
-        band.is_banded(system, len(attempt.residual)), functools.partial(band.factorise, system), attempt
-    )
+    def finish(attempt: Attempt) -> Attempt:
+        return attempt.finished(attempt.residual) if system.skips_band else band.factorise(system, attempt)
+
+    return when(band.is_banded(system, len(attempt.residual)), finish, attempt)

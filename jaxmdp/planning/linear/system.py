@@ -43,6 +43,8 @@ class System:
     careful: Array | None = None
     # Whether a careful system may be deflated, which takes a second factorisation.
     has_gain: bool = static(default=False)
+    # Whether a solve that would factorise a band stops instead. That saves compiling the factorisation.
+    skips_band: bool = static(default=False)
 
     @classmethod
     def of(cls, mdp: MDP, policy: Array, deflated: Array | bool) -> "System":
