@@ -10,11 +10,11 @@ import jax
 import numpy as np
 from scipy.stats import gmean
 
-from experiments.benchmarks.jobs import learning, planning, untuned
+from experiments.benchmarks.jobs import criteria, learning, planning, untuned
 from experiments.benchmarks.jobs.measure import measure
 from experiments.benchmarks.timing import duration, header, in_new_process, row
 
-GROUPS = {"planning": planning, "learning": learning, "untuned": untuned}
+GROUPS = {"planning": planning, "criteria": criteria, "learning": learning, "untuned": untuned}
 
 
 def jobs_in(module):
@@ -37,14 +37,10 @@ def agree(first, second, is_sampled):
 
 def race(group, jobs):
     header(f"Job, {group}", "By hand", "Warm", "First call, by hand and ours", "Peak MB, by hand and ours")
-    warm, first = [], []
+    warm, first, plans = [], [], group in ("planning", "criteria")
     for job in jobs:
-        (hand, hand_peak), (ours, peak) = (
-            in_new_process(measure, job, side, group == "planning") for side in (0, 1)
-        )
-        assert agree(hand.result, ours.result, group != "planning"), (
-            f"The two sides of {job.__name__} differ."
-        )
+        (hand, hand_peak), (ours, peak) = (in_new_process(measure, job, side, plans) for side in (0, 1))
+        assert agree(hand.result, ours.result, not plans), f"The two sides of {job.__name__} differ."
         warm.append(hand.warm / ours.warm)
         first.append(hand.first / ours.first)
         row(
