@@ -1,6 +1,7 @@
 site_name: jaxmdp
 nav:
   - index.md
+  - tutorial.md
   - models.md
   - solving.md
   - criteria.md

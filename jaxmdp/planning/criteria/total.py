@@ -85,17 +85,14 @@ class Total(Undiscounted):
     def after_plain(
         self, plain: Centred, earlier: Search, found: Iterate, tally: Tally, is_margin: Any
     ) -> tuple[Search, Any]:
-        def after_search() -> tuple[Search, Any]:
-            search = self.searched(plain, found, tally)
-            return search, (search.margin > 0) & (
-                found.spread < plain.tol
-            ) if plain.tol is not None else False
+        if is_margin is False:
+            return self.searched(plain, found, tally), False
 
-        return (
-            after_search()
-            if is_margin is False
-            else lax.cond(is_margin, lambda: _with_bound(plain, earlier, found), after_search)
-        )
+        def after_search() -> tuple[Search, Array]:
+            search = self.searched(plain, found, tally)
+            return search, (search.margin > 0) & (found.spread < plain.tol)
+
+        return lax.cond(is_margin, lambda: _with_bound(plain, earlier, found), after_search)
 
     def sides(self, choice: Choice) -> tuple[int, ...]:
         if not choice.is_greedy:
@@ -113,7 +110,8 @@ class Total(Undiscounted):
                 policy = policy if choice.is_greedy else as_probabilities(mdp, policy)
             else:
                 ends = can_end(mdp, choice.policy)
-            fine = start.fine._replace(fault=first_of((~ends.all(), Status.NEVER_ENDS)), damping=start.gain)
+            fault = first_of((~ends.all(), Status.NEVER_ENDS))
+            fine = start.fine._replace(fault=fault, damping=jnp.zeros((), mdp.dtype))
             values = jnp.where(jnp.isfinite(start.values).all(), start.values, 0)
             return start._replace(values=values, policy=policy, pending=ends.all(), fine=fine)
 
@@ -131,7 +129,7 @@ class Total(Undiscounted):
         first, ends, fault = sides[0], mdp.complement == 0, sides[0].fault
         lower, centre = sides[:2] if choice.is_greedy else sides[1::-1]
         errors = fall(mdp, centre, lower)
-        # If a vector falls in each step and stays positive, the policy's discounts shrink.
+        # This is the value of a positive margin, which is positive only if the policy's discounts shrink.
         shrinks = ((errors >= 0) & (errors < jnp.inf)).all()
         if len(sides) == 3:
             errors = jnp.maximum(errors, jnp.where(choice.is_greedy & ends, 0, rise(mdp, centre, sides[2])))
