@@ -13,13 +13,12 @@ from jaxmdp._core.capture import Captured
 from jaxmdp._core.indexing import add_at, take
 from jaxmdp._core.pytrees import pytree, static
 from jaxmdp._core.reductions import row_sum
-from jaxmdp._core.tracing import partial_jvp
 from jaxmdp.models.categorical import categorical, cumulative_table, rehash
 from jaxmdp.models.rows import normalise
 from jaxmdp.models.storage.base import RowFunction, Sampler, Storage, Terms, last_in_order
-from jaxmdp.models.storage.computed import ComputedStorage
+from jaxmdp.models.storage.computed import ComputedStorage, borrowing_for_derivatives
 from jaxmdp.models.storage.padded import SparseStorage
-from jaxmdp.models.storage.pairs import Pairs, live_stand_in
+from jaxmdp.models.storage.pairs import Borrow, Pairs, live_stand_in
 from jaxmdp.models.storage.shocks import Shocks
 
 # Up to this many entries, a solve keeps the lotteries, whose search for a grid point is dear.
@@ -103,7 +102,9 @@ class AfterstateStorage(ComputedStorage):
         if self.kept:
             return self.kept
         afterstates = jnp.moveaxis(self._pairs.map(self.decisions.afterstates), 2, 0)
-        return Lottery(afterstates, _weights(self) if self.decisions.width else None)
+        return Lottery(
+            afterstates, borrowing_for_derivatives(_weights, self) if self.decisions.width else None
+        )
 
     def _keeping(self) -> "AfterstateStorage":
         return dataclasses.replace(self, kept=self.lottery)
@@ -180,20 +181,8 @@ class AfterstateStorage(ComputedStorage):
         return AfterstateSampler(self.decisions, jax.tree.map(categorical, self.shocks))
 
 
-@jax.custom_jvp
-def _weights(storage: AfterstateStorage) -> Array:
-    """Of every pair's lottery. Only a derivative pays for standing in for the pairs that do not count."""
-    return jnp.moveaxis(storage._pairs.map(storage.decisions.weights), 2, 0)
-
-
-def _weights_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    def of_live_pairs(storage: AfterstateStorage) -> Array:
-        return jnp.moveaxis(storage._pairs.map(storage._lottery_of()).weights, 2, 0)
-
-    return _weights(*primals), partial_jvp(of_live_pairs, *primals, *tangents)
-
-
-_weights.defjvp(_weights_jvp, symbolic_zeros=True)
+def _weights(borrow: Borrow, storage: AfterstateStorage) -> Array:
+    return jnp.moveaxis(storage._pairs.map(lambda *pair: storage.decisions.weights(*borrow(*pair))), 2, 0)
 
 
 @pytree

@@ -1,6 +1,7 @@
 """What the forms share that compute their rows from a user's function: the derivative of their rewards."""
 
 import abc
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ from jax import Array, lax
 
 from jaxmdp._core.tracing import is_moving, partial_jvp
 from jaxmdp.models.storage.base import Storage
+from jaxmdp.models.storage.pairs import live_stand_in
 
 _ROUNDED = (
     "This derivative would miss a change of state: the number reaches an integer successor only through rounding "
@@ -29,6 +31,25 @@ class ComputedStorage(Storage):
 
     def link_rewards(self, rewards: Array) -> Array:
         return _differentiable_rewards(lax.stop_gradient(rewards), self)
+
+
+def borrowing_for_derivatives(function: Callable[..., Any], storage: ComputedStorage, *arguments: Any) -> Any:
+    """`function(borrow, storage, *arguments)`, which must give finite numbers for any pair.
+
+    Only a derivative pays for `live_stand_in`. It ties the action to the state, so nothing is computed once for many.
+    """
+
+    @jax.custom_jvp
+    def direct(given: Any) -> Any:
+        return function(lambda *pair: pair, *given)
+
+    def rule(primals: Any, tangents: Any) -> Any:
+        return direct(*primals), partial_jvp(
+            lambda x: function(live_stand_in(x[0].live), *x), *primals, *tangents
+        )
+
+    direct.defjvp(rule, symbolic_zeros=True)
+    return direct((storage, *arguments))
 
 
 @jax.custom_jvp

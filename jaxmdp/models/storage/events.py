@@ -19,12 +19,12 @@ from jaxmdp._core.pytrees import pytree
 from jaxmdp._core.tracing import stand_in
 from jaxmdp._core.xla import unfused
 from jaxmdp.models.categorical import Categorical, categorical, cumulative_table
-from jaxmdp.models.rows import average_rewards, normalise, safe_indices
+from jaxmdp.models.rows import average_rewards, finite_part, normalise, safe_indices
 from jaxmdp.models.storage.base import RowFunction, Sampler, Storage, Terms
-from jaxmdp.models.storage.computed import ComputedStorage
+from jaxmdp.models.storage.computed import ComputedStorage, borrowing_for_derivatives
 from jaxmdp.models.storage.dynamics import UNROLLED_EVENTS, Dynamics, Groups, add_terms, group_size
 from jaxmdp.models.storage.padded import SparseStorage
-from jaxmdp.models.storage.pairs import Pairs, live_stand_in
+from jaxmdp.models.storage.pairs import Borrow, Pairs, live_stand_in
 
 T = TypeVar("T")
 
@@ -60,13 +60,15 @@ class EventStorage(ComputedStorage):
         # A solve skips shared events that weigh one rounding in all. Other rows are summed twice.
         return self.num_outcomes * (1 if self.dynamics.shares_probabilities else 2) + 2
 
-    def map_rows(self, function: RowFunction) -> Any:
+    def map_rows(self, function: RowFunction, borrow: Borrow | None = None) -> Any:
         return self._map_given_rows(
-            lambda _, successors, given, rewards: function(successors, normalise(given)[0], rewards)
+            lambda _, successors, given, rewards: function(successors, normalise(given)[0], rewards), borrow
         )
 
-    def _map_given_rows(self, function: Callable[[Array, Array, Array, Array], Any]) -> Any:
-        dynamics, borrow = self.dynamics, live_stand_in(self.live)
+    def _map_given_rows(
+        self, function: Callable[[Array, Array, Array, Array], Any], borrow: Borrow | None
+    ) -> Any:
+        dynamics, borrow = self.dynamics, borrow or live_stand_in(self.live)
 
         def row(state: Array, action: Array) -> Any:
             pair = borrow(state, action)
@@ -92,6 +94,8 @@ class EventStorage(ComputedStorage):
         )
 
     def expect(self, values: Array) -> Array:
+        if not self.dynamics.shares_probabilities:
+            return borrowing_for_derivatives(_expect_with_own_probabilities, self, values)
         rows, states = self, self._pairs.states
         if not on_cpu() and self.groups is not None:
             # Tied to the values, the successors are worked out in each sweep. XLA would store gigabytes of their parts.
@@ -102,11 +106,7 @@ class EventStorage(ComputedStorage):
 
     def expect_terms(self, terms: Terms, states: Array) -> tuple[Array, ...]:
         if not self.dynamics.shares_probabilities:
-            return self._map_given_rows(
-                lambda state, successors, given, _: tuple(
-                    _weighted_mean(x, given) for x in terms(successors, state)
-                )
-            )
+            return self._own_expectations(terms, None)
 
         def add(totals: tuple[Array, ...], successors_of: Callable[[Array], Array], *group: Array) -> Any:
             return add_terms(
@@ -122,9 +122,18 @@ class EventStorage(ComputedStorage):
         )
         return tuple(total.T for total in self._fold(add, tuple(zeros)))
 
+    def _own_expectations(self, terms: Terms, borrow: Borrow | None) -> tuple[Array, ...]:
+        return self._map_given_rows(
+            lambda state, successors, given, _: tuple(
+                _weighted_mean(x, given) for x in terms(successors, state)
+            ),
+            borrow,
+        )
+
     def spread(self, weights: Array, values: Array) -> Array:
         if not self.dynamics.shares_probabilities:
-            return super().spread(weights, values)
+            expect = functools.partial(_expect_with_own_probabilities, live_stand_in(self.live), self)
+            return jax.linear_transpose(expect, values)(weights)[0]
 
         def add(
             total: Array, successors_of: Callable[[Array], Array], chances: Array, events: Array
@@ -188,7 +197,7 @@ class EventStorage(ComputedStorage):
         return dataclasses.replace(self, states=self._pairs.states)
 
     def tabulate(self) -> SparseStorage:
-        return SparseStorage.of(*self.map_rows(lambda *row: row))
+        return SparseStorage.of(*borrowing_for_derivatives(_tables, self))
 
     def matrix(self) -> Array:
         return self.tabulate().matrix()
@@ -216,6 +225,16 @@ class EventStorage(ComputedStorage):
         if self.dynamics.shares_probabilities:
             return EventSampler(self.dynamics, categorical(normalise(self.dynamics.chances())[0]))
         return self.tabulate().sampler() if self._is_small else EventSampler(self.dynamics, None)
+
+
+def _expect_with_own_probabilities(borrow: Borrow, storage: EventStorage, values: Array) -> Array:
+    return storage._own_expectations(lambda successors, _: (take(values, successors),), borrow)[0]
+
+
+def _tables(borrow: Borrow, storage: EventStorage) -> tuple[Array, Array, Array]:
+    return storage.map_rows(
+        lambda successors, chances, rewards: (successors, chances, finite_part(rewards)), borrow
+    )
 
 
 def _weighted_mean(terms: Array, given: Array) -> Array:

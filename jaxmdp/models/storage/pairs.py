@@ -12,6 +12,9 @@ from jaxmdp._core import hardware
 from jaxmdp._core.hardware import on_cpu
 from jaxmdp._core.indexing import lookup, take
 
+# From a state and an action to the pair that stands in for them.
+Borrow = Callable[[Array, Array], tuple[Array, Array]]
+
 
 class Pairs(NamedTuple):
     states: Array  # [S]
@@ -55,7 +58,7 @@ class Pairs(NamedTuple):
         return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], results)
 
 
-def live_stand_in(live: Array) -> Callable[[Array, Array], tuple[Array, Array]]:
+def live_stand_in(live: Array) -> Borrow:
     """Maps a pair that counts to itself, and any other to one that counts.
 
     A user's function may give NaN for a pair that does not count, which no mask afterwards would keep out of a

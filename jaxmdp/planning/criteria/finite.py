@@ -14,7 +14,7 @@ from jaxmdp._core.compiling import compiled
 from jaxmdp._core.floats import unit_roundoff
 from jaxmdp._core.indexing import take
 from jaxmdp._core.reductions import magnitude
-from jaxmdp._core.xla import computed_once, maxima
+from jaxmdp._core.xla import maxima, unfused
 from jaxmdp.models.chain import average
 from jaxmdp.models.ends import are_starts
 from jaxmdp.models.mdp import MDP
@@ -42,9 +42,8 @@ class _Stage(NamedTuple):
     choice: Choice
     later: Array
     refusal: Array
-    risky: Any = None  # the pairs that are forbidden, or may lead to a value of -inf
-    doomed: Any = None  # the states that cannot avoid them
-    lacks_actions: Any = False  # whether some state has none at all
+    doomed: Any = None  # the states that cannot avoid a value of -inf
+    stuck: Any = False  # those that have no action at all
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,15 +84,17 @@ def induct(
     # Checkpointed, so that a derivative keeps one vector of values for each stage.
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def step(later: Array, index: Array) -> tuple[Array, Any]:
-        mdp, choice, later, refusal, risky, doomed, lacks_actions = problem.stage(index, later)
-        q = computed_once(lambda: backup(mdp, later), mdp.rewards)
+        ruined = later == -jnp.inf
+        mdp, choice, later, refusal, doomed, stuck = problem.stage(index, later)
+        q = unfused(backup(mdp, later))
         values, policy, log_policy = choice.decide(mdp, q)
         q_sizes, choice_error = choice.rounding(mdp, q, values)
         later_size, q_size = maxima(*lax.stop_gradient((jnp.abs(later), q_sizes)))
         error = backup_error(mdp, later_size, q_size) + choice_error * q_size + reward_error(mdp).max()
         if forbids:
-            values, q = jnp.where(doomed, -jnp.inf, values), jnp.where(risky, -jnp.inf, q)
-        account = lax.stop_gradient((error, mdp.largest_discount, refusal, lacks_actions))
+            values = jnp.where(doomed, -jnp.inf, values)
+            q = jnp.where(_in_vain(mdp, choice, doomed, stuck, ruined), -jnp.inf, q) if keep_q_values else q
+        account = lax.stop_gradient((error, mdp.largest_discount, refusal, jnp.any(stuck)))
         return values, (values, q if keep_q_values else None, policy, log_policy, account)
 
     values, q, policy, log_policy, account = lax.scan(step, final, indices, reverse=True)[1]
@@ -130,16 +131,21 @@ def _avoiding_ruin(stage: _Stage) -> _Stage:
 
     def look_ahead(_: Any) -> tuple[Array, Array]:
         risky = ~mdp.allowed | entering(frozen, ruined)
-        if policy is None:
-            return risky, risky.all(1)
-        return risky, stuck | (average(frozen, lax.stop_gradient(policy), risky.astype(mdp.dtype)) > 0)
+        doomed = risky.all(1)
+        if policy is not None:
+            doomed |= average(frozen, lax.stop_gradient(policy), risky.astype(mdp.dtype)) > 0
+        return ~risky | (mdp.allowed & doomed[:, None]) | stuck[:, None], doomed
 
-    risky, doomed = when(ruined.any(), look_ahead, (~mdp.allowed, stuck))
-    allowed = mdp.allowed if policy is not None else ~risky | (mdp.allowed & doomed[:, None])
-    mdp = dataclasses.replace(mdp, allowed=allowed | stuck[:, None])
-    return _Stage(
-        mdp, stage.choice, jnp.where(ruined, 0, stage.later), stage.refusal, risky, doomed, stuck.any()
-    )
+    allowed, doomed = when((ruined | stuck).any(), look_ahead, (mdp.allowed, stuck))
+    mdp, later = dataclasses.replace(mdp, allowed=allowed), jnp.where(ruined, 0, stage.later)
+    return _Stage(mdp, stage.choice, later, stage.refusal, doomed, stuck)
+
+
+def _in_vain(mdp: MDP, choice: Choice, doomed: Array, stuck: Array, ruined: Array) -> Array:
+    """The pairs of doomed states that are worth -inf. A given policy may doom a state that has a safe action."""
+    if choice.policy is None:
+        return doomed[:, None]
+    return stuck[:, None] | (doomed[:, None] & entering(lax.stop_gradient(mdp), ruined))
 
 
 def _error_bounds(

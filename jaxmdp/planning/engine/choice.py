@@ -28,6 +28,11 @@ class Choice:
     def is_greedy(self) -> bool:
         return self.policy is None and self.temperature is None
 
+    @property
+    def is_mixed(self) -> bool:
+        """Whether its policy is a table of probabilities."""
+        return self.temperature is not None if self.policy is None else self.policy.ndim == 2
+
     def policy_or(self, found: Array) -> Array:
         return found if self.policy is None else self.policy
 
@@ -56,8 +61,7 @@ class Choice:
 
     def rounding(self, mdp: MDP, q: Array, values: Array) -> tuple[Array, float]:
         """The size of the Q-values that each of `values` depends on, and this step's rounding relative to it."""
-        mixed = self.temperature is not None if self.policy is None else self.policy.ndim == 2
-        if not mixed:
+        if not self.is_mixed:
             return jnp.abs(values), 0.0
         sizes = jnp.abs(values) if self.policy is None else average(mdp, self.policy, jnp.abs(q))
         if self.temperature is not None:

@@ -133,7 +133,9 @@ class _Turns:
             criterion.sides(choice) if plan.refines else (),
         )
         self.history = 0 if plan.searches else plan.history
-        self.stops_if_slow = not plan.refines and may_factorise_band(mdp.storage, mdp.num_states)
+        self.stops_if_slow = not plan.refines and may_factorise_band(
+            mdp.storage, mdp.num_states, choice.is_mixed
+        )
 
         self.limit = controls.limit(default_max_iterations(mdp))
         keeps_actions = not isinstance(method, Sweeps) or self.num_plain > 1

@@ -26,8 +26,13 @@ def is_direct(num_states: int, evaluation: Evaluation) -> bool:
     return evaluation == "direct" or (evaluation is None and num_states <= ALWAYS_DIRECT)
 
 
-def may_factorise_band(storage: Storage, num_states: int) -> bool:
-    return num_states > SOMETIMES_DIRECT and listed_entries(storage) > 0
+def may_factorise_band(storage: Storage, num_states: int, is_mixed: bool) -> bool:
+    """`is_mixed` says that the policy has several actions in a state."""
+    return (
+        (is_mixed or storage.num_outcomes > 1)
+        and num_states > SOMETIMES_DIRECT
+        and listed_entries(storage) > 0
+    )
 
 
 def solve_system(system: System, b: Array, goal: Goal, evaluation: Evaluation) -> Attempt:
@@ -44,7 +49,11 @@ def solve_system(system: System, b: Array, goal: Goal, evaluation: Evaluation) -
         return accelerate(
             Remedy(factorise, 8 * BLOCK + len(b) ** 2 // (100 * chain.width)), system, start, goal
         )
-    remedy = Remedy(_factorise_if_banded, 24 * BLOCK) if may_factorise_band(chain.storage, len(b)) else None
+    remedy = (
+        Remedy(_factorise_if_banded, 24 * BLOCK)
+        if may_factorise_band(chain.storage, len(b), chain.num_actions > 1 or system.lazy)
+        else None
+    )
     scratch = scratch_entries(chain.storage, (len(b), chain.num_actions), by_policy=False)
     return in_blocks(functools.partial(accelerate, remedy), scratch)(system, start, goal)
 

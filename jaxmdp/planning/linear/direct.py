@@ -19,20 +19,22 @@ _TINY = 24
 def factorise(system: System, attempt: Attempt) -> Attempt:
     b, careful = attempt.residual, system.careful
     gth.require_room(b)
-    moves, _, exits = gth.moves_and_exits(system)
     deflation = jnp.where(system.deflated, system.discount, 0)
-    matrix = (jnp.diag(moves.sum(1) + exits) - moves).at[:, system.anchor_state].add(deflation)
-    scale = 2 if system.lazy else 1
 
-    def without_subtraction(*_: Array) -> Array:
+    def without_subtraction(_: Array) -> Array:
         return gth.solve(system if system.has_gain else dataclasses.replace(system, deflated=False), b)
 
-    def quickly(b: Array) -> Array:
+    def solve(undeflated: Array, b: Array) -> Array:
+        is_anchor = jnp.zeros(len(b), bool).at[system.anchor_state].set(True)
+        matrix = undeflated + jnp.where(is_anchor, deflation, 0)[None]
         if len(b) <= _TINY:
             # Without deflation the diagonal dominates, and swapping rows would only mix the states' rounding.
             return gauss_jordan(matrix.T if system.transposed else matrix, b, system.deflated)
         # LAPACK reads columns. Handed rows as columns, it spares every sweep's chain a copy in that layout.
         return lu_solve(lu_factor(matrix.T), b, trans=int(not system.transposed))
+
+    def quickly(b: Array) -> Array:
+        return solve(jnp.eye(len(b), dtype=b.dtype) - system.discount * system.chain.matrix(), b)
 
     if careful is None:
         z = quickly(b)
@@ -40,9 +42,10 @@ def factorise(system: System, attempt: Attempt) -> Attempt:
         z = lax.cond(careful, without_subtraction, quickly, b)
     else:
         # LAPACK is several times as fast. Every state exits for certain, which shows how many digits it lost.
-        z, certainty = quickly(jnp.stack([b, exits + deflation], 1)).T
+        moves, _, exits = gth.moves_and_exits(system)
+        z, certainty = solve(jnp.diag(moves.sum(1) + exits) - moves, jnp.stack([b, exits + deflation], 1)).T
         z = when(careful & ~(jnp.abs(certainty - 1) < 1e-3).all(), without_subtraction, z)
-    return attempt.finished(scale * z)
+    return attempt.finished(2 * z if system.lazy else z)
 
 
 def gauss_jordan(matrix: Array, b: Array, pivoting: Array | bool) -> Array:
