@@ -179,7 +179,7 @@ def _check_stages(
 ) -> tuple[Array, Array, Array]:
     frozen = lax.stop_gradient(stages)
 
-    def check(doomed: Array, stage: Array) -> tuple[Array, tuple[Array, Array]]:
+    def check(doomed: Array, stage: Array) -> tuple[Array, Any]:
         mdp = frozen.at(stage)
         own = lax.dynamic_index_in_dim(table, stage, axis, keepdims=False) if has_stages else table
         policy, valid = check_each(functools.partial(as_policy, mdp), own, ("key",) * axis)
@@ -187,6 +187,6 @@ def _check_stages(
         return look_back(lax.stop_gradient(policy), doomed), (policy, valid & mdp.valid)
 
     nowhere = jnp.zeros((*table.shape[:axis], stages.outline.num_states), bool)
-    doomed, (policies, valid) = lax.scan(check, nowhere, jnp.arange(count, dtype=jnp.int32), reverse=True)
+    doomed, found = lax.scan(check, nowhere, jnp.arange(count, dtype=jnp.int32), reverse=True)
     starts = jnp.expand_dims(frozen.at(0).initial > 0, range(axis))
-    return jnp.moveaxis(policies, 0, axis), valid, ~(doomed & starts).any(-1)
+    return jnp.moveaxis(found[0], 0, axis), found[1], ~(doomed & starts).any(-1)

@@ -178,7 +178,7 @@ def _distributions(
     only_chain = None if has_stages or fixed is None else chain_of(fixed, policy)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def step(mass: Array, inputs: tuple[Array, Array | None]) -> tuple[Array, tuple[Array, Array]]:
+    def step(mass: Array, inputs: tuple[Array, Any]) -> tuple[Array, tuple[Array, Array]]:
         mdp, own, is_valid = fixed or stages.at(inputs[0]), inputs[1] if has_stages else policy, valid
         if stages.change:
             own, is_policy_valid = as_policy(mdp, own)

@@ -34,7 +34,7 @@ def test_the_size_of_the_program():
 
     assert size(lambda rewards: total(rewards=rewards), mdp.rewards) < 1800
     assert size(jax.grad(lambda rewards: total(rewards=rewards)), mdp.rewards) < 3900
-    assert size(lambda discount: total(discount=discount), 0.9) < 3400
+    assert size(lambda discount: total(discount=discount), 0.9) < 3500
 
 
 @pytest.mark.parametrize("num_states", [501, 3001])

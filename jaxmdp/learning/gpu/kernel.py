@@ -238,7 +238,7 @@ def _launched(
         )
 
     atoms = iter(program.in_turn.invars)
-    constants, words, noise = ([as_rows(x, next(atoms)) for x in part] for part in (constants, arrays, noise))
+    constants, words, drawn = ([as_rows(x, next(atoms)) for x in part] for part in (constants, arrays, noise))
     rows = [None if x is None else x[:, None] for x in rows]
-    words = threads.launch(run_block, num_blocks, words, (constants, rows, noise, count.reshape(1)))
+    words = threads.launch(run_block, num_blocks, words, (constants, rows, drawn, count.reshape(1)))
     return [x.reshape(like.shape).astype(like.dtype) for x, like in zip(words, arrays)]

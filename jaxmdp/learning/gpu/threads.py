@@ -71,7 +71,8 @@ def load(table: Any, row: Array, column: Array) -> Array:
 def store(table: Any, row: Array, column: Array, value: Array, is_active: Array) -> None:
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[_LAYOUT] * 4))
     def scatter(_: Any, table: Any, row: Any, column: Any, value: Any, is_active: Any) -> None:
-        with ir.InsertionPoint(scf.IfOp(_own(is_active)).then_block):
+        branch: Any = scf.IfOp(_own(is_active))  # type: ignore[call-arg, unused-ignore]
+        with ir.InsertionPoint(branch.then_block):
             memref.store(_own(value), table, _place(_own(row), _own(column)))
             scf.yield_([])
 

@@ -89,6 +89,7 @@ class Total(Undiscounted):
             return self.searched(plain, found, tally), False
 
         def after_search() -> tuple[Search, Array]:
+            assert plain.tol is not None
             search = self.searched(plain, found, tally)
             return search, (search.margin > 0) & (found.spread < plain.tol)
 
@@ -158,6 +159,7 @@ class Total(Undiscounted):
 
 def _with_bound(plain: Centred, search: Search, found: Iterate) -> tuple[Search, Array]:
     """The search's answer, if the margin turn certifies it. Otherwise, whether a longer search could."""
+    assert plain.tol is not None
     mdp, slack = plain.mdp, search.margin / _MARGIN
     # Every action loses at least this much against the margin's values, so they are as high as that many steps.
     loss = search.margin - found.spread - found.rounding

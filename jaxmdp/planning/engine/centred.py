@@ -7,7 +7,7 @@ so that rounding scales with how much the values differ and not with their size.
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -45,7 +45,7 @@ class Centred:
     @classmethod
     def of(
         cls, mdp: MDP, choice: Choice, tol: Array | None, horizon: Array, unpinned: Any, keeps_actions: bool
-    ) -> "Centred":
+    ) -> Self:
         common = without_rare_events(mdp, unit_roundoff(mdp.dtype))
         return cls(
             common,

@@ -20,7 +20,7 @@ class Iterate(NamedTuple):
     """Values, and what one backup of them shows."""
 
     values: Array
-    q: Array  # [S, A], right up to a constant in each state. The loop never reads it, so XLA drops it if unwanted
+    q: Any  # [S, A], right up to a constant in each state. The loop never reads it, so XLA drops it if unwanted
     policy: Any  # to evaluate next, unless the choice has its own
     backed_up: Array  # what the choice makes of `q`
     gain: Array  # the part of the residual that all states share

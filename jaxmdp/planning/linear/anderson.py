@@ -92,7 +92,7 @@ def _best_mix(effects: list[Array], left: Array) -> tuple[tuple[Array, ...], Arr
     table = jnp.stack([products[min(i, j), max(i, j)] for i in range(len(effects)) for j in columns])
     table = table.reshape(len(effects), -1)
     # The ridge keeps nearly parallel effects, and the empty ones of the first blocks, solvable.
-    diagonal = jnp.eye(*table.shape, dtype=bool)
+    diagonal = jnp.eye(len(effects), len(vectors), dtype=bool)
     table = jnp.where(diagonal, table * (1 + 100 * jnp.finfo(left.dtype).eps) + 1e-30, table)
 
     def clear_column(k: Array, table: Array) -> Array:
