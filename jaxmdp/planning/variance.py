@@ -26,7 +26,8 @@ def return_variance(mdp: MDP, policy: Policy, *, evaluation: Evaluation = None) 
     """The variance `[S]` of the discounted return from each state (Sobel, 1982).
 
     It is the value, at the squared discount, of each step's own variance. Outcomes pay their own rewards, so
-    a model with rewards `[S, A]` has less variance than one with a reward for each outcome. That of a dead end is `inf`.
+    a model with rewards `[S, A]` has less variance than one with a reward for each outcome.
+    That of a dead end is `inf`.
 
     Args:
         policy, evaluation: As in `evaluate`.

@@ -111,7 +111,7 @@ class Exact:
         return Chain(matrix * reaching[:, None], 1).solve(targets)
 
     def best_chance(self, targets, sign, policy=None):
-        """The policy's chance, or else the largest or, with a sign of -1, the smallest. A hair's discount breaks ties."""
+        """The policy's chance, or else the largest. With a sign of -1, it is the smallest."""
         if policy is not None:
             return self.chance_to_reach(policy, targets)
         paid, discount = sign * (self.table @ targets), 1 - WIDE(2.0**-55)

@@ -1,4 +1,4 @@
-"""What Pallas lacks for a thread to run a seed of its own: loads and stores at an index of its own, and some arithmetic."""
+"""What Pallas lacks for a thread to run a seed: loads and stores at its own index, and some arithmetic."""
 
 from collections.abc import Callable
 from typing import Any

@@ -17,7 +17,7 @@ from jaxmdp._core.indexing import take
 from jaxmdp._core.xla import sums
 from jaxmdp.planning.linear.system import Attempt, Goal, System
 
-# A block of 12 sweeps turns the periods 2, 3, 4 and 6 into one slow mode. It is two runs, and the first two blocks are one.
+# A block of 12 sweeps turns the periods 2, 3, 4 and 6 into one slow mode. The first two blocks are half as long.
 BLOCK, _RUN, _LONGEST_BLOCK, _DEPTH = 12, 6, 192, 3
 
 # The attempt, each earlier block's step and its effect on the residual, and the length of the next block.
