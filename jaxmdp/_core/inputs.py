@@ -87,7 +87,7 @@ def as_count(value: Any, name: str, minimum: int = 1) -> int:
     return int(number)
 
 
-def as_number(value: Any, name: str, accept: Callable[[Any], Any], expected: str) -> Any:
+def as_number(value: Any, name: str, accept: Callable[[Any], Any], expected: str, advice: str = "") -> Any:
     """A float scalar, checked if it is concrete. The caller applies `accept` to a traced one."""
     if not isinstance(value, numbers.Real):
         value = as_array(value, name)
@@ -98,7 +98,7 @@ def as_number(value: Any, name: str, accept: Callable[[Any], Any], expected: str
         if is_traced(value):
             return value.astype(float)
     if not accept(float(value)):
-        raise ValueError(f"{name} must be {expected}, not {value}.")
+        raise ValueError(f"{name} must be {expected}, not {value}.{advice}")
     return float(value)
 
 

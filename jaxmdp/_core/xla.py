@@ -44,6 +44,11 @@ def computed_once(function: Callable[[], T], like: T) -> T:
     return lax.cond(lax.optimization_barrier(True), function, lambda: like) if on_cpu() else function()
 
 
+def stored(function: Callable[[], T], like: T) -> T:
+    """`computed_once`, by a barrier where that is enough. A branch also keeps what leads to it from fusing."""
+    return unfused(function()) if jax.__version_info__ >= (0, 12) else computed_once(function, like)
+
+
 _FOLDABLE = 1024
 
 

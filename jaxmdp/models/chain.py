@@ -72,7 +72,7 @@ def chain_of(mdp: MDP, policy: Array, factors: Array | None = None) -> Chain:
     """The Markov chain of a checked policy. `factors` scale the rows, and are 0 in those that do not count."""
     if policy.ndim == 2:
         return Chain(mdp.storage, jnp.where(mdp.live, policy if factors is None else policy * factors, 0))
-    weights = pick(mdp.live, policy).astype(mdp.dtype) if mdp.episodic else None
+    weights = (~mdp.terminal).astype(mdp.dtype) if mdp.episodic else None
     weights = weights if factors is None else average(mdp, policy, factors)
     return Chain(mdp.storage.restrict(policy), None if weights is None else weights[:, None])
 

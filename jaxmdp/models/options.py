@@ -83,8 +83,8 @@ def as_discount(discount: Any, dtype: np.dtype, along: tuple[Axis, Axis]) -> tup
             "To sweep it, use jax.vmap."
         )
     if not np.shape(exact):
-        expected = "between 0 and 1 (for a finite horizon, an array [S] such as np.full(S, 1.02) may pass 1)"
-        exact = as_number(exact, "discount", is_discount, expected)
+        advice = " For a finite horizon, an array [S] such as np.full(S, 1.02) may pass 1."
+        exact = as_number(exact, "discount", is_discount, "between 0 and 1", advice)
     if is_traced(exact):
         return jnp.asarray(exact, dtype), jnp.zeros(np.shape(exact), dtype)
     exact = np.asarray(exact, float)

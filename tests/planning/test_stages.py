@@ -125,7 +125,7 @@ def test_a_stage_divides_in_float64(float64):
 
 
 def test_one_discount_above_one_is_told_of_the_array_form():
-    with pytest.raises(ValueError, match=r"finite horizon, an array \[S\]"):
+    with pytest.raises(ValueError, match=r"For a finite horizon, an array \[S\]"):
         jaxmdp.dense([[[1.0]]], [[1.0]], 1.02)
     assert (
         jaxmdp.solve_finite_horizon(jaxmdp.dense([[[1.0]]], [[1.0]], np.full(1, 1.5)), 2).values[0, 0] == 2.5

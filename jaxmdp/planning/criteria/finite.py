@@ -14,7 +14,7 @@ from jaxmdp._core.compiling import compiled
 from jaxmdp._core.floats import unit_roundoff
 from jaxmdp._core.indexing import take
 from jaxmdp._core.reductions import magnitude
-from jaxmdp._core.xla import maxima, unfused
+from jaxmdp._core.xla import maxima, stored
 from jaxmdp.models.chain import average
 from jaxmdp.models.ends import are_starts
 from jaxmdp.models.mdp import MDP
@@ -86,7 +86,7 @@ def induct(
     def step(later: Array, index: Array) -> tuple[Array, Any]:
         ruined = later == -jnp.inf
         mdp, choice, later, refusal, doomed, stuck = problem.stage(index, later)
-        q = unfused(backup(mdp, later))
+        q = stored(lambda: backup(mdp, later), mdp.rewards)
         values, policy, log_policy = choice.decide(mdp, q)
         q_sizes, choice_error = choice.rounding(mdp, q, values)
         later_size, q_size = maxima(*lax.stop_gradient((jnp.abs(later), q_sizes)))
