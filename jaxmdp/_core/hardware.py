@@ -39,8 +39,8 @@ LARGE_ARRAY_BYTES = 2**16
 UNROLLED_ENTRIES = 32
 # The steps whose noise is drawn at once, and the most numbers in it for all seeds together.
 CPU_STEPS, ALONE_STEPS, GPU_STEPS, KERNEL_STEPS, MOST_NOISE = 32, 512, 256, 4096, 2**27
-# The warps that run without waiting for each other, and the blocks whose seeds' tables stay in a GPU's cache.
-GPU_WARPS, GPU_BLOCKS = 528, 132
+# Mosaic GPU needs Hopper (9) or Blackwell. By compute capability, a block's shared memory, less Mosaic's own share.
+SHARED_MEMORY_BYTES = {"9": 220 * 1024, "10": 220 * 1024, "11": 220 * 1024, "12": 92 * 1024}
 
 
 def on_cpu() -> bool:

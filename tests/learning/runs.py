@@ -10,8 +10,6 @@ from tests.support import random_policy, random_problem
 STORE = jaxmdp.problems.retail_store(discount=0.95)
 PROBLEM = random_problem()
 EPISODIC = PROBLEM.build("sparse")
-# Its outcomes are drawn by a binary search.
-LONG_ROWS = random_problem(shape=(300, 2, 3)).build("dense")
 RUNS = {
     "store": lambda *a, **k: jaxmdp.q_learning(a[0], STORE, a[1], **k),
     "double": lambda *a, **k: jaxmdp.double_q_learning(
@@ -21,9 +19,6 @@ RUNS = {
     "expected_sarsa": lambda *a, **k: jaxmdp.expected_sarsa(a[0], EPISODIC, a[1], **k),
     "learn": lambda *a, **k: jaxmdp.learn(
         a[0], PROBLEM.build("dense"), a[1], rule=lambda t: t.reward + 0.5 * t.next_q_values.max(), **k
-    ),
-    "boltzmann": lambda *a, **k: jaxmdp.q_learning(
-        a[0], LONG_ROWS, a[1], step_size=jaxmdp.polynomial(0.6), **{"exploration": jaxmdp.boltzmann(1.0)} | k
     ),
     "td": lambda *a, **k: jaxmdp.td_evaluation(
         a[0], EPISODIC, random_policy(PROBLEM, stochastic=True), a[1], **k

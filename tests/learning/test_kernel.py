@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxmdp
 from jaxmdp._core import hardware
 from jaxmdp.learning import batch, loop
-from jaxmdp.learning.gpu import audit, kernel, path, threads
+from jaxmdp.learning.gpu import audit, kernel, path
 from tests.learning.runs import RUNS, STORE, assert_same_run, differential_q_learning
 from tests.support import keys
 
@@ -39,7 +40,8 @@ def unchecked(any_device, monkeypatch):
 
 @pytest.fixture
 def on_the_host(any_device, monkeypatch):
-    stand_in_for_the_threads(monkeypatch)
+    monkeypatch.setattr(kernel, "launch", launch_on_the_host)
+    monkeypatch.setattr(loop, "_with_kernel", only_the_kernel)
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -53,16 +55,16 @@ def test_it_lowers_for_cuda(name, unchecked):
 
 
 def test_a_batch_joins_the_seeds_in_one_launch_with_no_more_noise(unchecked, monkeypatch):
-    launches, launch = [], threads.launch
+    launches, launch = [], kernel.launch
 
-    def counted(run_block, num_blocks, arrays, inputs):
-        launches.append((len(arrays[0]), sum(x.size for x in inputs[2])))
-        return launch(run_block, num_blocks, arrays, inputs)
+    def counted(run_seed, packed, inputs, count):
+        launches.append((len(packed[0]) * kernel.WARPS, sum(x.size for x in inputs[1])))
+        return launch(run_seed, packed, inputs, count)
 
     def study(keys, epsilon):
         return jaxmdp.q_learning(keys, STORE, 100, exploration=epsilon).total_reward
 
-    monkeypatch.setattr(threads, "launch", counted)
+    monkeypatch.setattr(kernel, "launch", counted)
     words = jax.ShapeDtypeStruct((2**16, 4, 2), jnp.uint32)
     lowered = jax.jit(jax.vmap(study)).trace(words, jnp.ones(2**16)).lower(lowering_platforms=("cuda",))
     assert "mosaic_gpu" in lowered.as_text()
@@ -85,47 +87,31 @@ def test_each_seed_of_a_sweep_reads_its_own_settings(on_the_host):
 
 
 @pytest.mark.parametrize(
-    ("capability", "takes"), [("8.0", False), ("9.0", True), ("10.3", True), ("12.0", True)]
+    ("capability", "fits"), [("8.0", None), ("9.0", True), ("10.3", True), ("12.0", False)]
 )
-def test_hopper_and_every_blackwell_take_it(capability, takes):
+def test_hopper_and_every_blackwell_take_it_within_their_shared_memory(capability, fits):
     device = types.SimpleNamespace(platform="gpu", compute_capability=capability, device_kind="a GPU")
-    assert (path.device_obstacle(device) is None) == takes
+    assert (path.device_obstacle(device) is None) == (fits is not None)
+    assert fits is None or (path.shared_memory(device) > 99 * 1024) == fits
 
 
-def stand_in_for_the_threads(monkeypatch):
-    """A block is a vector of numbers in plain JAX, and the blocks run in turn."""
+def launch_on_the_host(run_seed, packed, inputs, count):
+    def run_block(arguments):
+        block, rows = arguments
 
-    def launch(run_block, num_blocks, arrays, inputs):
         @pl.run_state
-        def run_blocks(refs):
-            pl.loop(0, num_blocks)(lambda block: run_block(block, *refs))
+        def run_warps(refs):
+            @pl.loop(0, kernel.WARPS)
+            def _(warp):
+                run_seed(refs[0], warp, block * kernel.WARPS + warp, refs[1], count)
 
-        return run_blocks((arrays, inputs))[0]
+        return run_warps((rows, inputs))[0]
 
-    def store(table, row, column, value, is_active):
-        table[...] = table[...].at[jnp.where(is_active, row, len(table[...])), column].set(value, mode="drop")
-
-    stand_ins = {
-        "launch": launch,
-        "in_each": lambda x: jnp.broadcast_to(x, threads.BLOCK),
-        "numbers": lambda: jnp.arange(threads.BLOCK, dtype=jnp.int32),
-        "apply": lambda name, *xs: getattr(jax.lax, name)(*xs),
-        "load": lambda table, row, column: table[...][row, column],
-        "store": store,
-    }
-    for name, function in stand_ins.items():
-        monkeypatch.setattr(threads, name, function)
-    monkeypatch.setattr(loop, "_with_kernel", only_the_kernel)
-
-
-def test_seeds_that_fill_several_waves_of_blocks(on_the_host, unchecked, monkeypatch):
-    monkeypatch.setattr(hardware, "GPU_WARPS", 10)
-    monkeypatch.setattr(hardware, "GPU_BLOCKS", 2)
-    assert_same_run(*(RUNS["store"](keys(37), 50, path=path) for path in ("kernel", "scan")))
+    return jax.lax.map(run_block, (jnp.arange(len(packed[0])), packed))
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_the_threads_program_passes_the_check_and_gives_the_scans_run(name, on_the_host):
+def test_the_warps_program_passes_the_check_and_gives_the_scans_run(name, on_the_host):
     learned = RUNS[name](keys(6), 2000)
     assert learned.path == "kernel"
     assert_same_run(learned, RUNS[name](keys(6), 2000, path="scan"))
@@ -138,7 +124,8 @@ def test_it_takes_a_users_agent_with_episodes(any_device, monkeypatch):
         return result.state, result.episode_returns, result.episode_lengths
 
     with monkeypatch.context() as host:
-        stand_in_for_the_threads(host)
+        host.setattr(kernel, "launch", launch_on_the_host)
+        host.setattr(loop, "_with_kernel", only_the_kernel)
         found = run(keys(6), "kernel")
     jax.tree.map(functools.partial(assert_allclose, rtol=1e-5, atol=1e-5), found, run(keys(6), "scan"))
     batch._on_devices.clear_cache()
@@ -147,24 +134,30 @@ def test_it_takes_a_users_agent_with_episodes(any_device, monkeypatch):
 
 
 def load_a_neighbour(monkeypatch):
-    load = threads.load
+    load = kernel.Table.load
     monkeypatch.setattr(
-        threads, "load", lambda table, row, column: load(table, row, jnp.where(column == 9, 8, column))
+        kernel.Table, "load", lambda table, index: load(table, jnp.where(index == 9, 8, index))
     )
 
 
 def lose_a_store(monkeypatch):
-    store = threads.store
-    monkeypatch.setattr(threads, "store", lambda *xs: store(*xs[:4], xs[4] & (xs[2] != 9)))
+    store = kernel.Table.store
+
+    def lose(table, index, value):
+        store(table, index, jnp.where(index == 9, table.load(index), value))
+
+    monkeypatch.setattr(kernel.Table, "store", lose)
 
 
-def let_two_threads_race(monkeypatch):
-    store = threads.store
-    monkeypatch.setattr(threads, "store", lambda table, row, *rest: store(table, row // 2, *rest))
+def let_two_warps_race(monkeypatch):
+    run_seed = kernel.Layout.run_seed
+    monkeypatch.setattr(
+        kernel.Layout, "run_seed", lambda self, memory, slot, *rest: run_seed(self, memory, slot % 3, *rest)
+    )
 
 
 def fail_to_compile(monkeypatch):
-    monkeypatch.setattr(threads, "launch", lambda *_: 1 / 0)
+    monkeypatch.setattr(kernel, "launch", lambda *_: 1 / 0)
 
 
 @pytest.mark.parametrize(
@@ -172,7 +165,7 @@ def fail_to_compile(monkeypatch):
     [
         (load_a_neighbour, "differs from the scan's"),
         (lose_a_store, "its memory.q differs from the scan's"),
-        (let_two_threads_race, "differs from the scan's at step 1"),
+        (let_two_warps_race, "differs from the scan's at step 1"),
         (fail_to_compile, "failed to compile or run .ZeroDivisionError"),
     ],
 )
@@ -191,18 +184,12 @@ def test_a_wrong_kernel_is_caught_under_jit_and_warned_of_once(plant, cause, on_
 
 def test_last_bits_that_break_ties_do_not_fail_the_check(on_the_host, monkeypatch):
     """Every action pays the same, so the Q-values come to differ in their last bits alone."""
-    store = threads.store
+    store = kernel.Table.store
 
-    def round_up(table, row, column, value, is_active):
-        store(
-            table,
-            row,
-            column,
-            value * np.float32(1 + 2**-22) if table.dtype.kind == "f" else value,
-            is_active,
-        )
+    def round_up(table, index, value):
+        store(table, index, value * np.float32(1 + 2**-22) if table.dtype.kind == "f" else value)
 
-    monkeypatch.setattr(threads, "store", round_up)
+    monkeypatch.setattr(kernel.Table, "store", round_up)
     bandit = jaxmdp.from_events(lambda *_: (0, 1.0), [0.5, 0.5], num_states=1, num_actions=4, discount=0.5)
     learned, scanned = (
         jaxmdp.q_learning(keys(6), bandit, 256, step_size=0.5, path=p) for p in ("auto", "scan")
@@ -216,9 +203,30 @@ def test_a_run_placed_on_the_cpu_of_a_gpu_machine_works(unchecked):
     assert_same_run(learned, RUNS["store"](keys(2), 50, path="scan"))
 
 
+@pytest.mark.skipif(
+    not hasattr(plgpu, "force_gpu_interpret_mode"), reason="This JAX cannot interpret GPU kernels."
+)
+def test_the_interpreted_kernel_has_no_race(unchecked, capfd, monkeypatch):
+    monkeypatch.setattr(loop, "_with_kernel", only_the_kernel)
+    with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
+        learned = RUNS["double"](keys(5), 6, path="kernel")
+    assert_same_run(learned, RUNS["double"](keys(5), 6, path="scan"))
+    assert "RACE" not in "".join(capfd.readouterr())
+
+
 @pytest.mark.parametrize(
     ("run", "reason"),
     [
+        (
+            lambda **k: jaxmdp.q_learning(keys(2), STORE, 5, exploration=jaxmdp.boltzmann(1), **k),
+            "operation exp",
+        ),
+        (
+            lambda **k: jaxmdp.q_learning(
+                keys(2), jaxmdp.problems.garnet(keys(1)[0], num_states=5000), 5, **k
+            ),
+            "shared memory",
+        ),
         (lambda **k: jaxmdp.synchronous_q_learning(keys(2), STORE, 5, **k), "one transition a step"),
         (
             lambda **k: jaxmdp.learn(keys(2), STORE, 5, rule=lambda t: t.reward % 2.5, **k),

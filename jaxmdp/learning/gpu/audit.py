@@ -25,7 +25,7 @@ from jaxmdp.models.categorical import AliasTable
 from jaxmdp.sampling.draws import KEY_TYPE
 
 # The seeds fill several blocks and leave the last one short. Two settings run side by side, as in a sweep.
-_STEPS, _SEEDS, _SETTINGS = 256, 13, 2
+_STEPS, _SEEDS, _SETTINGS = 256, 3 * kernel.WARPS + 1, 2
 # Two compilers may round one step differently by a few last bits, and no more.
 _TOLERANCE = 1e-5
 

@@ -1,13 +1,13 @@
-"""An agent's steps inside one Mosaic GPU kernel, with a thread for each seed.
+"""An agent's step inside one Mosaic GPU kernel: a warp for each seed, with its memory in the GPU's shared memory.
 
-The kernel holds no logic of its own. It runs the step's `Program` entry by entry, on tables that stay in memory.
+The kernel holds no logic of its own. It runs the step's `Program`, entry by entry.
 """
 
 import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,176 +15,150 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxmdp._core import hardware
 from jaxmdp._core.floats import in_float64
-from jaxmdp._core.jaxprs import interpret, literal_value, needed
-from jaxmdp.learning.gpu import threads
-from jaxmdp.learning.rewriting import entries
-from jaxmdp.learning.rewriting.entries import Entries, each, entries_of
-from jaxmdp.learning.rewriting.operations import ARITHMETIC, REARRANGING, is_small
+from jaxmdp._core.jaxprs import needed
+from jaxmdp.learning.rewriting.entries import convert
+from jaxmdp.learning.rewriting.operations import ARITHMETIC, is_small
 from jaxmdp.learning.rewriting.program import Program
 from jaxmdp.learning.rewriting.tables import Writes
+from jaxmdp.learning.rewriting.unroll import Unroller
+from jaxmdp.learning.world import Carry
 
-# What a thread can do to a number.
-_OPERATIONS = {
-    *ARITHMETIC,
-    *threads.OPERATIONS,
-    *("abs", "sign", "round", "clamp", "exp", "exp2", "log", "logistic", "tanh", "sin", "cos", "erf"),
-    *("square", "integer_pow", "rsqrt", "bitcast_convert_type", "add_any"),
-}
-# Of those, the ones that it cannot do to this kind of number.
-_EXCEPTIONS = {("rem", "f"), ("mulhi", "i"), ("select_n", "i"), ("select_n", "u")}
-_MOST_OPERATIONS = 3000
-_TYPES = [np.dtype(code) for code in ("?", "u4", "i4", "f4")]
+WARPS = 4
+# The 128 threads of a block copy this many words at a time.
+_COPY_WIDTH = 512
+_WORDS = np.dtype(np.float32), np.dtype(np.int32)
+# How a `Program` reads a few entries of an array.
+_READING = {"dynamic_slice", "reshape", "squeeze", "slice", "unstack"}
 
 
-def obstacle(program: Program) -> str | None:
-    """What keeps the kernel from running this step, if anything does."""
-    if in_float64():
-        return "it works in float32, and float64 is enabled"
-    if any(x.size > hardware.UNROLLED_ENTRIES for x in program.results if not isinstance(x, Writes)):
-        return "it takes one transition a step, and changes a few entries of each large array"
-    equations, read = needed(program.in_turn, look_inside=False)
-    if len(equations) > _MOST_OPERATIONS:
-        return f"the step has {len(equations):,} operations, which would take too long to compile"
-    for equation in [*equations, *(x for x in program.in_turn.eqns if x.effects)]:
-        name = equation.primitive.name
-        if name not in _OPERATIONS | REARRANGING | {"dynamic_slice"}:
-            return f"it lacks the operation {equation.params.get('name', name)}"
-        first = [atom.aval.dtype for atom in equation.invars[:1]]
-        if (name, *(x.kind for x in first if x in _TYPES)) in _EXCEPTIONS:
-            return f"it lacks the operation {name} on {first[0]}"
-        operands = () if name == "dynamic_slice" else equation.invars
-        if not is_small(*operands, *equation.outvars) and not _is_view(equation):
-            return f"it cannot apply {name} to more than {hardware.UNROLLED_ENTRIES} entries"
-    return next((f"it has no {x.aval.dtype}" for x in read if x.aval.dtype not in _TYPES), None)
-
-
-def _is_view(equation: Any) -> bool:
-    return equation.primitive.name == "reshape" and not equation.params["dimensions"]
+def _word(dtype: Any) -> np.dtype:
+    return _WORDS[not jnp.issubdtype(dtype, jnp.floating)]
 
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """Each thread's array, as a row of a reference."""
+    """An array that stays in memory: a slice of a flat reference, which is updated in place."""
 
     ref: Any
-    row: Array
+    start: Any
     shape: tuple[int, ...]
     dtype: Any
 
-    def load(self, place: Sequence[Any]) -> Array:
-        return _convert(threads.load(self.ref, self.row, self._column(place)), self.dtype)
+    def load(self, index: Any) -> Any:
+        return convert(self.ref[self.start + index], self.dtype)
 
-    def store(self, place: Sequence[Any], value: Array, is_active: Array) -> None:
-        threads.store(self.ref, self.row, self._column(place), _convert(value, self.ref.dtype), is_active)
+    def store(self, index: Any, value: Any) -> None:
+        self.ref[self.start + index] = convert(value, self.ref.dtype)
 
-    def read(self, starts: Sequence[Any], sizes: Sequence[int]) -> Entries:
-        places = ([i + offset for i, offset in zip(starts, offsets)] for offsets in np.ndindex(*sizes))
-        return entries_of(map(self.load, places), sizes)
+    def read(self, place: Sequence[Any]) -> Any:
+        return self.load(self.index(place))
 
-    @functools.cached_property
-    def entries(self) -> Entries:
-        return self.read([0] * len(self.shape), self.shape)
+    def reshape(self, shape: tuple[int, ...]) -> "Table":
+        return dataclasses.replace(self, shape=shape)
 
-    def _column(self, place: Sequence[Any]) -> Array:
-        return threads.in_each(
-            sum((i * math.prod(self.shape[axis + 1 :]) for axis, i in enumerate(place)), np.int32(0))
+    def index(self, place: Sequence[Any]) -> Any:
+        return sum(
+            (i * np.int32(math.prod(self.shape[axis + 1 :])) for axis, i in enumerate(place)), np.int32(0)
         )
 
 
-def _entries(x: Table | Entries) -> Entries:
-    return x.entries if isinstance(x, Table) else x
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Where a seed's carry lies: its arrays side by side, in words of two types."""
+
+    program: Program
+    arrays: list[Any]  # shapes
+
+    def fields(self, word: np.dtype) -> list[int]:
+        return [i for i, array in enumerate(self.arrays) if _word(array.dtype) == word]
+
+    def width(self, word: np.dtype) -> int:
+        """The words of each seed, rounded up so that a block's are whole copies."""
+        used, unit = sum(self.arrays[i].size for i in self.fields(word)), _COPY_WIDTH // WARPS
+        return -(-used // unit) * unit
+
+    def run_seed(self, memory: Any, slot: Any, inputs: tuple[Any, ...], first: Any, count: Any) -> None:
+        """Takes `count` steps on the carry at `slot` of `memory`, with the noise from step `first` on.
+
+        `inputs` holds a flat reference for each constant that is read, one for each part of the noise, and this
+        seed's row of each constant.
+        """
+        jaxpr, tables = self.program.in_turn, {}
+        for ref, word in zip(memory, _WORDS):
+            offsets = itertools.accumulate((self.arrays[i].size for i in self.fields(word)), initial=0)
+            for i, offset in zip(self.fields(word), offsets):
+                array = self.arrays[i]
+                tables[i] = Table(ref, slot * self.width(word) + offset, array.shape, array.dtype)
+
+        def read(ref: Any, step: Any, aval: Any) -> Any:
+            table = Table(ref, step * aval.size, aval.shape, aval.dtype)
+            return table if aval.shape or ref is None else table.load(0)
+
+        constants = [read(ref, row, atom.aval) for ref, row, atom in zip(inputs[0], inputs[2], jaxpr.invars)]
+        drawn = jaxpr.invars[len(constants) + len(tables) :]
+
+        def step(index: Any, scalars: dict[int, Any]) -> dict[int, Any]:
+            noise = [read(ref, first + index, atom.aval) for ref, atom in zip(inputs[1], drawn)]
+            carry = [
+                convert(scalars[i], table.dtype) if i in scalars else table
+                for i, table in sorted(tables.items())
+            ]
+            flat = Unroller(for_kernel=True).step(jaxpr, [*constants, *carry, *noise], range(0))
+            results = self.program.as_results(flat)
+            for i in sorted(tables.keys() - scalars.keys()):
+                for place, value in results[i].items:
+                    tables[i].store(tables[i].index(place), value)
+            return {i: jnp.asarray(convert(results[i], x.dtype)) for i, x in scalars.items()}
+
+        scalars = {
+            i: convert(table.load(0), _word(table.dtype)) for i, table in tables.items() if not table.shape
+        }
+        for i, value in lax.fori_loop(np.int32(0), count, step, scalars).items():
+            tables[i].store(0, value)
 
 
-def _convert(x: Array, dtype: Any) -> Array:
-    """Mosaic has no conversion to or from a single bit, so those compare and select."""
-    if x.dtype == dtype or bool not in (x.dtype, dtype):
-        return x.astype(dtype)
-    one, zero = (threads.in_each(np.dtype(x.dtype if x.dtype != bool else dtype).type(n)) for n in (1, 0))
-    return lax.select(x, one, zero) if x.dtype == bool else x != zero
+def obstacle(program: Program, carry: Carry, shared_memory: int) -> str | None:
+    """What keeps the kernel from running this step, if anything does. `carry` is one seed's shapes."""
+    if in_float64():
+        return "it works in float32, and float64 is enabled"
+    layout, jaxpr = Layout(program, jax.tree.leaves(carry)), program.in_turn
+    used = WARPS * sum(layout.width(word) * word.itemsize for word in _WORDS)
+    if used > shared_memory:
+        return f"the tables of {WARPS} seeds take {used:,} bytes, which is too much for shared memory"
+    if any(x.shape and not isinstance(result, Writes) for x, result in zip(layout.arrays, program.results)):
+        return "it takes one transition a step, and changes a few entries of each array"
+    for equation in jaxpr.eqns:
+        name = equation.primitive.name
+        if name not in ARITHMETIC | _READING:
+            return f"it lacks the operation {equation.params.get('name', name)}"
+        if (name, equation.invars[0].aval.dtype.kind) in (("rem", "f"), ("select_n", "i"), ("select_n", "u")):
+            return f"it lacks the operation {name} on {equation.invars[0].aval.dtype}"
+        operands = () if name == "dynamic_slice" else equation.invars
+        if not is_small(*operands, *equation.outvars) and (
+            name != "reshape" or equation.params["dimensions"]
+        ):
+            return f"it cannot apply {name} to more than {hardware.UNROLLED_ENTRIES} entries"
+    for variable in _variables_read(jaxpr):
+        if variable.aval.dtype not in (bool, np.uint32, *_WORDS):
+            return f"it has no {variable.aval.dtype}"
+    return None
 
 
-def _apply(equation: Any, operands: list[Table | Entries]) -> list[Table | Entries]:
-    name, params, result = equation.primitive.name, equation.params, equation.outvars[0].aval
-    if name == "dynamic_slice":
-        return [_slice(operands[0], [_entries(x).item() for x in operands[1:]], result.shape)]
-    if _is_view(equation) and isinstance(operands[0], Table):
-        return [dataclasses.replace(operands[0], shape=result.shape)]
-    arrays = list(map(_entries, operands))
-    if name in REARRANGING:
-        return [each(threads.in_each, x) for x in entries.rearranged(name, params, arrays, result)]
-    if name in threads.OPERATIONS:
-        return [each(functools.partial(threads.apply, name), *arrays)]
-    if name == "convert_element_type":
-        return [each(functools.partial(_convert, dtype=result.dtype), *arrays)]
-    return [each(functools.partial(equation.primitive.bind, **params), *arrays)]
-
-
-def _slice(table: Table | Entries, starts: list[Array], sizes: tuple[int, ...]) -> Entries:
-    """The rewriting has already moved the starts inside."""
-    if isinstance(table, Table):
-        return table.read(starts, sizes)
-    found = table[tuple(map(slice, sizes))]
-    for corner in np.ndindex(*(n - size + 1 for n, size in zip(table.shape, sizes))):
-        is_here = functools.reduce(lax.bitwise_and, (x == i for x, i in zip(starts, corner)))
-        block = table[tuple(slice(i, i + size) for i, size in zip(corner, sizes))]
-        found = each(functools.partial(lax.select, is_here), block, found)
-    return found
-
-
-def _literal(atom: Any) -> Entries:
-    value = literal_value(atom)
-    return entries_of(map(threads.in_each, value.flat), value.shape)
-
-
-def _run_seeds(program: Program, refs: Any, inputs: Any, seed: Array, is_active: Array) -> None:
-    """Takes each thread's steps. The noise has a row for each step and seed."""
-    (constants, rows, noise, count), jaxpr, num_seeds = inputs, program.in_turn, refs[0].shape[0]
-    avals, zero = iter(atom.aval for atom in jaxpr.invars), threads.in_each(np.int32(0))
-
-    def table(ref: Any, row: Array, aval: Any) -> Table:
-        return Table(ref, row, aval.shape, aval.dtype)
-
-    shared: list[Any] = [
-        table(ref, zero if row is None else threads.load(row, seed, zero), aval)
-        for ref, row, aval in zip(constants, rows, avals)
-    ]
-    # Single numbers are read once, before the loop.
-    shared = [x if x.shape or x.ref is None else x.entries for x in shared]
-    own, drawn = [table(ref, seed, aval) for ref, aval in zip(refs, avals)], list(avals)
-    # A table that is only written to stays in memory, and any other array in registers.
-    held = {i: list(own[i].entries.flat) for i, x in enumerate(program.results) if not isinstance(x, Writes)}
-
-    def step(index: Array, held: dict[int, list[Array]]) -> dict[int, list[Array]]:
-        carry = [
-            entries_of(held[i], x.shape) if i in held else dataclasses.replace(x) for i, x in enumerate(own)
-        ]
-        words = [table(ref, index * num_seeds + seed, aval) for ref, aval in zip(noise, drawn)]
-        views = [dataclasses.replace(x) if isinstance(x, Table) else x for x in shared]
-        flat = interpret(jaxpr, [*views, *carry, *words], _apply, _literal)
-        results = program.as_results(list(map(_entries, flat)))
-        for i in sorted(set(range(len(own))) - held.keys()):
-            for place, values in results[i].items:
-                for along in np.ndindex(values.shape):
-                    offsets = iter(along)
-                    at = [next(offsets) if x is None else x.item() for x in place]
-                    own[i].store(at, values[along], is_active)
-        return {i: list(results[i].flat) for i in held}
-
-    for i, values in lax.fori_loop(np.int32(0), count[0], step, held).items():
-        for place, value in zip(np.ndindex(own[i].shape), values):
-            own[i].store(place, value, is_active)
+def _variables_read(jaxpr: Any) -> set[Any]:
+    return needed(jaxpr, look_inside=False)[1]
 
 
 def kernel_steps(
     program: Program, constants: list[Array], arrays: list[Array], noise: list[Array], count: Array
 ) -> list[Array]:
     """The same steps as the scan's."""
-    read = needed(program.in_turn, look_inside=False)[1]
+    read = _variables_read(program.in_turn)
     shared = [jnp.asarray(x) if atom in read else None for x, atom in zip(constants, program.in_turn.invars)]
-    return _joining(program)(shared, [None] * len(shared), arrays, noise, count)
+    return _joining(program)(shared, [None] * len(shared), arrays, [x.swapaxes(0, 1) for x in noise], count)
 
 
 def _joining(program: Program) -> Any:
@@ -192,18 +166,16 @@ def _joining(program: Program) -> Any:
     steps = jax.custom_batching.custom_vmap(functools.partial(_launched, program))
 
     @steps.def_vmap
-    def _(size: int, batched: Any, constants: Any, rows: Any, arrays: Any, noise: Any, count: Array) -> Any:
-        def joined(axis: int, x: Array, is_batched: bool) -> Array:
-            x = x if is_batched else jnp.broadcast_to(x, (size, *x.shape))
-            return lax.collapse(jnp.moveaxis(x, 0, axis), axis, axis + 2)
+    def _(size: int, batched: Any, constants: Any, rows: Any, *rest: Any) -> Any:
+        def joined(x: Array, is_batched: bool) -> Array:
+            return lax.collapse(x if is_batched else jnp.broadcast_to(x, (size, *x.shape)), 0, 2)
 
-        rows, arrays = jax.tree.map(functools.partial(joined, 0), (rows, arrays), tuple(batched[1:3]))
-        noise = jax.tree.map(functools.partial(joined, 1), noise, batched[3])
+        rows, arrays, noise = jax.tree.map(joined, (rows, *rest[:2]), tuple(batched[1:4]))
         element = jnp.arange(size, dtype=jnp.int32).repeat(len(arrays[0]) // max(size, 1))
         for i in itertools.compress(itertools.count(), batched[0]):
             held = constants[i].size // max(size * program.in_turn.invars[i].aval.size, 1)
             rows[i] = element * held + (0 if rows[i] is None else rows[i])
-        results = steps(constants, rows, arrays, noise, count)
+        results = steps(constants, rows, arrays, noise, rest[2])
         return [x.reshape(size, len(x) // max(size, 1), *x.shape[1:]) for x in results], [True] * len(results)
 
     return steps
@@ -212,33 +184,70 @@ def _joining(program: Program) -> Any:
 def _launched(
     program: Program, constants: Any, rows: Any, arrays: list[Array], noise: list[Array], count: Array
 ) -> list[Array]:
-    if not (num_seeds := len(arrays[0])):
-        return list(arrays)
-    # The threads of a warp wait for each other's loads. So few seeds spread out, and leave most threads idle.
-    in_a_warp = min(1 << ((num_seeds - 1) // hardware.GPU_WARPS).bit_length(), threads.WARP)
-    in_a_block = in_a_warp * threads.BLOCK // threads.WARP
-    needed_blocks = -(-num_seeds // in_a_block)
-    num_blocks = min(needed_blocks, hardware.GPU_BLOCKS)
+    arrays, num_seeds, chunk = list(arrays), len(arrays[0]), noise[0].shape[1] if noise else 0
+    if not num_seeds:
+        return arrays
+    layout = Layout(program, [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in arrays])
 
-    def run_block(first: Array, refs: Any, inputs: Any) -> None:
-        @pl.loop(0, -(-needed_blocks // num_blocks))
-        def _(wave: Array) -> None:
-            thread = threads.numbers()
-            warp, lane = thread >> (threads.WARP - 1).bit_length(), thread & (threads.WARP - 1)
-            # An idle thread reads what an active one does, and writes nothing.
-            seed = (wave * num_blocks + first) * in_a_block + warp * in_a_warp + (lane & (in_a_warp - 1))
-            is_active = (lane < in_a_warp) & (seed < num_seeds)
-            _run_seeds(program, refs, inputs, jnp.minimum(seed, num_seeds - 1), is_active)
-
-    def as_rows(x: Array | None, atom: Any) -> Array | None:
-        return (
-            None
-            if x is None
-            else x.astype(np.int32 if x.dtype == bool else x.dtype).reshape(-1, atom.aval.size)
+    def pack(word: np.dtype) -> Array:
+        rows = jnp.concatenate(
+            [arrays[i].reshape(num_seeds, -1).astype(word) for i in layout.fields(word)], 1
         )
+        rows = jnp.pad(rows, ((0, -num_seeds % WARPS), (0, layout.width(word) - rows.shape[1])))
+        return rows.reshape(-1, WARPS * layout.width(word))
 
-    atoms = iter(program.in_turn.invars)
-    constants, words, drawn = ([as_rows(x, next(atoms)) for x in part] for part in (constants, arrays, noise))
-    rows = [None if x is None else x[:, None] for x in rows]
-    words = threads.launch(run_block, num_blocks, words, (constants, rows, drawn, count.reshape(1)))
-    return [x.reshape(like.shape).astype(like.dtype) for x, like in zip(words, arrays)]
+    def as_words(x: Any) -> Array:
+        x = jnp.ravel(jnp.asarray(x))
+        return x if x.dtype.itemsize == 4 else x.astype(jnp.int32)
+
+    def run_seed(memory: Any, slot: Any, seed: Any, inputs: Any, count: Any) -> None:
+        # The last block may have warps to spare.
+        own, steps = (
+            lax.min(seed, np.int32(num_seeds - 1)),
+            lax.select(seed < num_seeds, count[0], np.int32(0)),
+        )
+        rows = [np.int32(0) if ref is None else ref[own] for ref in inputs[2]]
+        layout.run_seed(memory, slot, (*inputs[:2], rows), own * chunk, steps)
+
+    inputs = jax.tree.map(as_words, (constants, noise, rows))
+    for word, packed in zip(_WORDS, launch(run_seed, tuple(map(pack, _WORDS)), inputs, count.reshape(1))):
+        words, offset = packed.reshape(-1, layout.width(word))[:num_seeds], 0
+        for i in layout.fields(word):
+            size = layout.arrays[i].size
+            arrays[i] = words[:, offset : offset + size].reshape(arrays[i].shape).astype(arrays[i].dtype)
+            offset += size
+    return arrays
+
+
+def launch(run_seed: Callable[..., None], packed: tuple[Array, ...], inputs: Any, count: Array) -> Any:
+    """Copies each row of `packed` to a block's shared memory, lets each warp run its seed, and copies back."""
+
+    def kernel(sources: Any, inputs: Any, count: Any, *refs: Any) -> None:
+        results, memory, block = refs[: len(packed)], refs[len(packed) :], lax.axis_index("block")
+        for source, tables in zip(sources, memory):
+            _copy(source.at[block], tables)
+
+        # Scalar stores have no barrier between warps, so no two warps touch the same word.
+        @plgpu.warp_map
+        def _(warp: Any) -> None:
+            run_seed(memory, warp, block * WARPS + warp, inputs, count)
+
+        for tables, result in zip(memory, results):
+            _copy(tables, result.at[block])
+
+    return plgpu.kernel(
+        kernel,
+        out_type=tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in packed),
+        grid=(len(packed[0]),),
+        grid_names=("block",),
+        scratch_types=[plgpu.SMEM(x.shape[1:], x.dtype) for x in packed],
+        # The default lowering has no scalar loads at warp level.
+        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
+    )(packed, inputs, count)
+
+
+def _copy(source: Any, target: Any) -> None:
+    @pl.loop(0, source.shape[0] // _COPY_WIDTH)
+    def _(piece: Any) -> None:
+        words = pl.ds(piece * _COPY_WIDTH, _COPY_WIDTH)
+        target[words] = source[words]

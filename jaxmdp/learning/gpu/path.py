@@ -10,13 +10,12 @@ from typing import Any
 
 import jax
 
+from jaxmdp._core import hardware
 from jaxmdp._core.pytrees import shapes_of
 from jaxmdp._core.tracing import is_traced
 from jaxmdp.learning.loop import Plan, Run, program_of
 
 _REMEMBERED_PROGRAMS = 1024
-# The compute capabilities that Mosaic GPU takes: Hopper and Blackwell.
-_GENERATIONS = "9", "10", "11", "12"
 
 
 def choose_path(path: str, plan: Plan, run: Run) -> str:
@@ -34,12 +33,17 @@ def choose_path(path: str, plan: Plan, run: Run) -> str:
 
 
 def device_obstacle(device: Any) -> str | None:
-    if (
-        device.platform == "gpu"
-        and str(getattr(device, "compute_capability", "")).partition(".")[0] in _GENERATIONS
-    ):
+    if device.platform == "gpu" and _generation(device) in hardware.SHARED_MEMORY_BYTES:
         return None
     return f"it needs an NVIDIA Hopper or Blackwell GPU, and the device is {device.device_kind}"
+
+
+def shared_memory(device: Any) -> int:
+    return hardware.SHARED_MEMORY_BYTES.get(_generation(device), hardware.SHARED_MEMORY_BYTES["9"])
+
+
+def _generation(device: Any) -> str:
+    return str(getattr(device, "compute_capability", "")).partition(".")[0]
 
 
 @functools.lru_cache(_REMEMBERED_PROGRAMS)
@@ -53,7 +57,7 @@ def program_obstacle(structure: Any, leaves: tuple[jax.ShapeDtypeStruct, ...], d
 
         # This runs at once, even while the user's `jit` is tracing.
         with jax.core.eval_context(), jax.default_device(device):
-            if obstacle := kernel.obstacle(program_of(plan, carry, False)):
+            if obstacle := kernel.obstacle(program_of(plan, carry, False), carry, shared_memory(device)):
                 return obstacle
             fault = audit.disagreement(plan, carry)
     except Exception as error:

@@ -9,6 +9,7 @@ from jax import lax
 from jaxmdp._core import hardware
 from jaxmdp.sampling.draws import KEY_TYPE
 
+# What a warp of a GPU can do.
 ARITHMETIC = {
     *("add", "sub", "mul", "div", "rem", "neg", "max", "min", "eq", "ne", "lt", "le", "gt", "ge"),
     *("and", "or", "xor", "not", "shift_left", "shift_right_logical", "shift_right_arithmetic"),

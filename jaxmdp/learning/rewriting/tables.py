@@ -81,7 +81,7 @@ def _slice(array: Array, starts: Sequence[Index], sizes: Sequence[int]) -> Array
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Table:
-    """`base` after `writes`. The base is an array, or the `Entries` of a small one."""
+    """`base` after `writes`. The base is an array, the `Entries` of a small one, or memory that can `read`."""
 
     base: Any
     writes: tuple[Write, ...] = ()
@@ -100,6 +100,8 @@ class Table:
         places = [shifted(starts, offsets) for offsets in np.ndindex(*sizes)]
         if not self.is_in_memory:
             found = [self._choose(place) for place in places]
+        elif hasattr(self.base, "read"):
+            found = list(map(self.base.read, places))
         elif not self.shape:
             found = [self.base]
         else:

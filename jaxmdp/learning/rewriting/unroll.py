@@ -156,8 +156,9 @@ class Unroller:
     def step(self, closed: Any, inputs: Sequence[Any], carried: range) -> list[Any]:
         """The results of a loop's body. The first ones replace the `carried` inputs, as `Writes` if they can."""
         jaxpr, width = getattr(closed, "jaxpr", closed), hardware.UNROLLED_ENTRIES
-        large = [x for x in jaxpr.outvars if not is_small(x)]
-        ways = _ways(jaxpr, large, width, width) if self.for_kernel else _ways_in_a_scan(jaxpr, carried)
+        ways = (
+            _ways(jaxpr, jaxpr.outvars, width, width) if self.for_kernel else _ways_in_a_scan(jaxpr, carried)
+        )
 
         def rule(equation: Any, operands: list[Table]) -> list[Table]:
             if not (way := ways[id(equation)]):
@@ -196,6 +197,8 @@ class Unroller:
         name = equation.primitive.name
         if name == "scan":
             return self._scan(equation, operands)
+        if name == "reshape" and hasattr(operands[0].base, "read"):
+            return [Table(operands[0].array.reshape(equation.outvars[0].aval.shape))]
         if name == "select_n" and len(operands) == 3 and (chosen := _version(*operands)):
             return [chosen]
         results = [self._rounded(name, x) for x in apply_equation(equation, *map(_array, operands))]
