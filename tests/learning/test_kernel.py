@@ -254,3 +254,8 @@ def test_a_last_bit_can_send_a_greedy_run_another_way():
         return parted.mean()
 
     assert differing(1.0) == 0 < differing(0.3) < 0.1
+
+
+def test_the_check_takes_a_table_of_state_values(on_the_host):
+    log = jaxmdp.simulate(keys(1)[0], STORE, [2] * 16, 5)
+    assert jaxmdp.td_evaluation(keys(2), STORE, None, 5, log=log, path="kernel").path == "kernel"

@@ -57,11 +57,14 @@ def rewards_and_worth(mdp: MDP, values: Array) -> tuple[Array, Array]:
     return (mdp.rewards, values) if mdp.prizes is None else (jnp.zeros_like(mdp.rewards), values + mdp.prizes)
 
 
-def advantages(mdp: MDP, values: Array, remainder: Array) -> tuple[Array, Array]:
-    """`Q - v` as `[S, A]`, and a bound on its rounding. `reward_error` comes on top."""
+def advantages(mdp: MDP, values: Array, remainder: Array, resolution: float = 0) -> tuple[Array, Array]:
+    """`Q - v` as `[S, A]`, and a bound on its rounding. `reward_error` comes on top.
+
+    The bound counts a move as at least the share `resolution` of its state's value.
+    """
     roundoff, (rewards, worth) = unit_roundoff(mdp.dtype), rewards_and_worth(mdp, values)
     # Two remainders are this share of a value, so a smaller difference from it goes unresolved.
-    change, distance = expect_change(mdp, worth, remainder, 2 * roundoff)
+    change, distance = expect_change(mdp, worth, remainder, max(resolution, 2 * roundoff))
     forgone = mdp.complements * values[:, None]
     # Below this, a remainder would underflow.
     smallest = float(jnp.finfo(mdp.dtype).tiny) / roundoff

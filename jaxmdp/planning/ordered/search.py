@@ -184,7 +184,8 @@ def _measure(
     mdp: MDP, policy: Array | None, values: Array, remainder: Array, correction: Array
 ) -> tuple[Array, ...]:
     values, remainder = add(values, remainder, correction)
-    q, rounding = advantages(mdp, values, remainder)
+    # A resolution far above that of two floats leaves the sweeps for the bound room for their own rounding.
+    q, rounding = advantages(mdp, values, remainder, unit_roundoff(mdp.dtype) ** 0.5)
     rounding += reward_error(mdp)[:, None]
     if policy is None:
         return values, remainder, q, rounding
