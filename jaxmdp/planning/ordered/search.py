@@ -161,6 +161,8 @@ def _errors(
     owed.put(taken, 2 * np.maximum(found.rounding.take(taken) - found.advantages.take(taken), 0))
     margin = np.maximum((MARGIN - 1) * found.rounding.take(taken), floor)
     margins = np.repeat(margin, np.diff(layout.place_starts)) / layout.leaving
+    # Each new backup rounds afresh, so an action that rounds more than the policy's needs more room.
+    margins = np.maximum(margins, (MARGIN - 1) * _by_row(layout, found.rounding))
     excess = found.advantages + found.rounding + owed
     for _ in range(_ERROR_PASSES):
         correction = blocks.solve(
