@@ -55,10 +55,6 @@ class Captured:
         leaves = [jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in self.code.jaxpr.outvars]
         return jax.tree.unflatten(self.code.outputs, leaves)
 
-    @property
-    def output_bytes(self) -> int:
-        return sum(atom.aval.size * atom.aval.dtype.itemsize for atom in self.code.jaxpr.outvars)
-
     def reads(self, position: int) -> bool:
         """Whether the result depends on the leaf of its arguments at this position."""
         return self.code.jaxpr.invars[len(self.constants) + position] in self.code.variables_read

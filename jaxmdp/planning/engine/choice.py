@@ -49,7 +49,7 @@ class Choice:
             values, policy, logarithms = self._soft(mdp, q)
             return jnp.where(mdp.terminal, 0, values) if mdp.episodic else values, policy, logarithms
         if self.policy is None or self.temperature is None:
-            return self.values(mdp, q), row_argmax(q) if self.policy is None else self.policy, None
+            return self.values(mdp, q), self.act(mdp, q), None
         chances = as_probabilities(mdp, self.policy)
         logarithms = jnp.where(chances > 0, jnp.log(jnp.where(chances > 0, chances, 1)), -jnp.inf)
         return self.values(mdp, q), self.policy, logarithms
